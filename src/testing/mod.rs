@@ -1,0 +1,1 @@
+//! Tools for testing an application, or this crate, against real failures.
