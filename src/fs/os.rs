@@ -148,7 +148,7 @@ impl File for OsFile {
 
 #[cfg(target_os = "linux")]
 mod system {
-    use rustix::fs::{Advice, AtFlags, FallocateFlags, OFlags, StatxFlags};
+    use rustix::fs::{Advice, AtFlags, FallocateFlags, StatxFlags};
     use rustix::io::Errno;
 
     use super::*;
@@ -159,9 +159,9 @@ mod system {
         path: &Path,
         mode: Mode,
     ) -> io::Result<Option<(fs::File, usize)>> {
-        let mut flags = OFlags::DIRECT;
-        flags.set(OFlags::DSYNC, mode == Mode::WriteDurable);
-        let file = match options.custom_flags(flags.bits() as i32).open(path) {
+        // From libc, because rustix spells O_DSYNC as the dearer O_SYNC.
+        let flags = libc::O_DIRECT | if mode == Mode::WriteDurable { libc::O_DSYNC } else { 0 };
+        let file = match options.custom_flags(flags).open(path) {
             Err(error) if error.kind() == io::ErrorKind::InvalidInput => return Ok(None),
             opened => opened?,
         };
