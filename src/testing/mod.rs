@@ -1,1 +1,5 @@
 //! Tools for testing an application, or this crate, against real failures.
+
+mod sim;
+
+pub use sim::{CutStyle, Failure, Fault, Op, SimFileSystem, SimProcess, SimStats};

@@ -1,0 +1,126 @@
+//! Everything behind the one mutex: the disk, and the life of the process that uses it.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::{fmt, io};
+
+use fastrand::Rng;
+
+use super::disk::Disk;
+use super::fault::{self, Failure, Fault, Op};
+use super::names::Name;
+use crate::fs::Access;
+
+pub type Hook = Arc<dyn Fn(Op, &Path) + Send + Sync>;
+
+/// What the processes on a simulated disk have done since it was made or forked.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SimStats {
+    /// Calls of every kind, failed ones too.
+    pub calls: u64,
+    /// The calls that [mutate](Op::mutates), failed ones too.
+    pub operations: u64,
+    /// File syncs that succeeded, durable writes included.
+    pub syncs: u64,
+    /// Directory syncs that succeeded.
+    pub dir_syncs: u64,
+    /// Bytes that reads returned.
+    pub bytes_read: u64,
+    /// Bytes written, synced or not.
+    pub bytes_written: u64,
+    /// Files open now. Directory locks do not count.
+    pub open_handles: usize,
+    /// The most files that were open at once.
+    pub peak_open_handles: usize,
+}
+
+/// Why a call will not run to its end.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Mishap {
+    Crash,
+    Fault(Failure),
+}
+
+impl From<Mishap> for io::Error {
+    fn from(mishap: Mishap) -> Self {
+        match mishap {
+            Mishap::Crash => io::Error::other("the simulated process is dead"),
+            Mishap::Fault(failure) => failure.error(),
+        }
+    }
+}
+
+pub struct Machine {
+    pub disk: Disk,
+    pub rng: Rng,
+    pub stats: SimStats,
+    pub hook: Option<Hook>,
+    /// The number of the current process. The fields below end with it.
+    pub process: u64,
+    pub crashed: bool,
+    pub crash_at: Option<u64>,
+    pub faults: Vec<Fault>,
+    /// How each locked directory is held, and by how many.
+    pub locks: BTreeMap<Name, (Access, usize)>,
+}
+
+impl Machine {
+    pub fn is_alive(&self, process: u64) -> bool {
+        self.process == process && !self.crashed
+    }
+
+    pub fn kill(&mut self) {
+        self.process += 1;
+        self.crashed = false;
+        self.crash_at = None;
+        self.faults.clear();
+        self.locks.clear();
+        self.disk.close_all();
+        self.stats.open_handles = 0;
+    }
+
+    /// Counts a call of the living process, and decides whether it runs to its end.
+    pub fn admit(&mut self, op: Op, paths: &[&Path]) -> Result<(), Mishap> {
+        self.stats.calls += 1;
+        if op.mutates() {
+            self.crashed = self.crash_at.is_some_and(|at| at <= self.stats.operations);
+            self.stats.operations += 1;
+        }
+        if self.crashed {
+            return Err(Mishap::Crash);
+        }
+        fault::strike(&mut self.faults, op, paths).map(Mishap::Fault).map_or(Ok(()), Err)
+    }
+}
+
+#[derive(Clone)]
+pub struct SharedMachine(Arc<Mutex<Machine>>);
+
+impl SharedMachine {
+    pub fn new(disk: Disk, seed: u64) -> Self {
+        Self(Arc::new(Mutex::new(Machine {
+            disk,
+            rng: Rng::with_seed(seed),
+            stats: SimStats::default(),
+            hook: None,
+            process: 0,
+            crashed: false,
+            crash_at: None,
+            faults: Vec::new(),
+            locks: BTreeMap::new(),
+        })))
+    }
+
+    /// Ignores poison, because handles take the lock when a failing test drops them.
+    pub fn lock(&self) -> MutexGuard<'_, Machine> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl fmt::Debug for SharedMachine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Machine").finish_non_exhaustive()
+    }
+}
