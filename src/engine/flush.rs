@@ -1,0 +1,137 @@
+//! Making the queue durable. A caller that blocks does the I/O itself, for all who wait with it.
+
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::task::{Poll, Waker};
+use std::time::Instant;
+
+use slog::{error, warn};
+
+use super::{Core, Engine};
+use crate::error::{Error, Result};
+use crate::format::frame;
+use crate::format::record::Record;
+use crate::log::{Batch, Frame, Ticket, Waiter};
+use crate::sync::{MutexGuard, thread};
+
+impl Engine {
+    /// Returns once batch `ticket` is durable.
+    pub fn wait(&self, ticket: Ticket) -> Result<()> {
+        while self.durable.load(Acquire) < ticket {
+            let mut core = self.core.lock();
+            if core.queue.durable >= ticket {
+                break;
+            }
+            core.queue.check()?;
+            if let Some(batch) = core.queue.begin() {
+                self.write_batch(core, batch);
+            } else {
+                core.queue.add_waiter(ticket, Waiter::Thread(thread::current()));
+                drop(core);
+                thread::park();
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns once all that has been accepted is durable.
+    pub fn flush(&self) -> Result<()> {
+        let newest = self.core.lock().queue.newest;
+        self.wait(newest)
+    }
+
+    pub fn poll(&self, ticket: Ticket, waker: Option<&Waker>) -> Poll<Result<()>> {
+        if self.durable.load(Acquire) >= ticket {
+            return Poll::Ready(Ok(()));
+        }
+        let mut core = self.core.lock();
+        if core.queue.durable >= ticket {
+            return Poll::Ready(Ok(()));
+        }
+        core.queue.check()?;
+        if let Some(waker) = waker {
+            core.queue.add_waiter(ticket, Waiter::Task(waker.clone()));
+        }
+        Poll::Pending
+    }
+
+    /// Has batch `ticket` written even if nobody waits for it.
+    pub fn leave(&self, ticket: Ticket) {
+        let needs_writer = self.core.lock().queue.leave(ticket);
+        if needs_writer {
+            self.flusher.wake(self);
+        }
+    }
+
+    pub(super) fn flush_unattended(&self) -> bool {
+        let mut core = self.core.lock();
+        let batch = core.queue.is_unattended().then(|| core.queue.begin()).flatten();
+        batch.map(|batch| self.write_batch(core, batch)).is_some()
+    }
+
+    fn write_batch(&self, core: MutexGuard<Core>, mut batch: Batch) {
+        let durable_frame = core.queue.durable_frame;
+        drop(core);
+        let started = Instant::now();
+        if let Err(cause) = self.write_out(&mut batch, durable_frame) {
+            self.stop(cause);
+            return;
+        }
+        let (took, saves) = (started.elapsed(), batch.saves);
+        let bytes = batch.frame.as_ref().map(|frame| frame.buf.len() as u64);
+
+        let mut core = self.core.lock();
+        if let Some(bytes) = bytes {
+            core.tail.frame_bytes = (7 * core.tail.frame_bytes + bytes) / 8;
+        }
+        self.durable.store(batch.ticket, Release);
+        let waiters = core.queue.finish(batch);
+        let needs_writer = core.queue.is_unattended();
+        let frees_files = core.trash.iter().any(|trash| trash.after == core.queue.durable);
+        drop(core);
+
+        waiters.into_iter().for_each(Waiter::wake);
+        if needs_writer {
+            // Doing it here instead could go on for as long as others keep submitting.
+            let _ = self.flusher.try_wake(self);
+        }
+        if frees_files {
+            self.keeper.wake(self);
+        }
+        let meters = &self.dir.meters;
+        meters.flush_micros.record(took.as_micros() as u64);
+        if let Some(bytes) = bytes {
+            meters.bytes_per_flush.record(bytes);
+            meters.saves_per_flush.record(saves);
+        }
+        if took >= self.options.slow_flush {
+            warn!(self.options.logger, "slow flush"; "took" => ?took, "bytes" => bytes, "saves" => saves);
+        }
+    }
+
+    /// Records first: a term, an epoch or a segment is durable before the entries that need it.
+    fn write_out(&self, batch: &mut Batch, durable_frame: u64) -> Result<()> {
+        if !batch.records.is_empty() {
+            batch.records.push(Record::Durable { frame: durable_frame });
+            self.state_file.lock().update(&batch.records)?;
+        }
+        if let Some(Frame { to, offset, number, buf }) = &mut batch.frame {
+            let used = buf.len();
+            buf.pad(to.file.sector());
+            frame::finish(buf, used, to.segment.salt, *offset, *number);
+            to.file.write_at(buf, *offset)?;
+            to.segment.set_written(*offset + buf.len() as u64);
+        }
+        Ok(())
+    }
+
+    /// After a failed write nothing is known of the file, so nothing more is acknowledged.
+    pub(super) fn stop(&self, cause: Error) -> Error {
+        error!(self.options.logger, "a write failed, and the store takes no more"; "error" => %cause);
+        let mut core = self.core.lock();
+        let waiters = core.queue.stop(cause);
+        let stopped = core.queue.check().expect_err("it has just stopped");
+        drop(core);
+        waiters.into_iter().for_each(Waiter::wake);
+        stopped
+    }
+}

@@ -1,0 +1,162 @@
+//! Moving the last entries out of mostly dead segments, so that idle groups do not pin them.
+//!
+//! The sparsest segments go first, and only while the disk holds too much that is dead. Their
+//! entries are gathered and then written in one burst. Cold data therefore collects in dense
+//! segments, which are never chosen, instead of being carried along with every new one.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::Engine;
+use super::write::Purpose;
+use crate::error::{Error, Result};
+use crate::format::{block, entry};
+use crate::log::Group;
+use crate::log::rules::Decision;
+use crate::segment::{Collector, Segment};
+
+/// The most that one burst gathers in memory, if a segment is larger.
+const LARGEST_BURST: u64 = 64 << 20;
+const READ_AT_ONCE: u64 = 1 << 20;
+
+/// Entries on their way, packed so that they hold on to no read buffer.
+struct Parcel {
+    group: Arc<Group>,
+    generation: u64,
+    indexes: Range<u64>,
+    term: u64,
+    packed: Bytes,
+}
+
+impl Engine {
+    pub(super) fn relocate(&self) -> Result<bool> {
+        let victims = self.choose_victims();
+        if victims.is_empty() {
+            return Ok(false);
+        }
+        // For each victim, the ranges that groups still have in it.
+        let mut holdings = vec![Vec::new(); victims.len()];
+        for group in self.groups() {
+            let log = group.lock();
+            for span in log.spans.iter() {
+                if let Ok(at) =
+                    victims.binary_search_by_key(&span.segment.number, |victim| victim.number)
+                {
+                    holdings[at].push((group.clone(), log.generation, span.indexes.clone()));
+                }
+            }
+        }
+        let (mut parcels, mut gathered) = (Vec::new(), 0);
+        for (victim, holdings) in victims.iter().zip(holdings) {
+            if victim.live() > victim.len() / 256 {
+                victim.prefetch(&self.descriptors)?;
+            }
+            for (group, generation, indexes) in holdings {
+                if gathered < 2 * LARGEST_BURST {
+                    gathered += self.gather(&group, generation, indexes, &mut parcels)?;
+                }
+            }
+        }
+        // So that what a group had in many segments becomes one run.
+        parcels.sort_by_key(|parcel| (parcel.group.id, parcel.indexes.start));
+        parcels.into_iter().try_for_each(|parcel| self.deliver(parcel))?;
+        self.flush()?;
+
+        // Only a burst that freed something earns another, unless the application writes.
+        let is_progress = victims.iter().any(|victim| victim.live() == 0);
+        self.core.lock().changed |= is_progress && gathered >= self.burst() / 2;
+        Ok(true)
+    }
+
+    fn burst(&self) -> u64 {
+        self.options.segment_limit().min(LARGEST_BURST)
+    }
+
+    /// By number. Sealed segments may take 7/4 of what is live in them, and three segments more.
+    fn choose_victims(&self) -> Vec<Arc<Segment>> {
+        let mut core = self.core.lock();
+        // One group's log is freed from its start, by compaction alone.
+        if !std::mem::take(&mut core.changed) || core.groups.len() < 2 {
+            return Vec::new();
+        }
+        let waste = |segment: &Segment| segment.len() as i64 - (segment.live() * 7 / 4) as i64;
+        let usual_len = core.tail.sealed.values().map(|segment| segment.len()).max().unwrap_or(0);
+        let usual_len = usual_len.min(self.options.segment_limit()) as i64;
+        let mut excess: i64 = core.tail.sealed.values().map(|segment| waste(segment)).sum();
+        if excess <= 3 * usual_len {
+            return Vec::new();
+        }
+        let mut victims: Vec<_> =
+            core.tail.sealed.values().filter(|segment| waste(segment) > 0).cloned().collect();
+        drop(core);
+        victims.sort_by_cached_key(|segment| segment.live() * 1024 / segment.len().max(1));
+        let mut live = 0;
+        victims.retain(|segment| {
+            let is_chosen = excess > usual_len && live < self.burst();
+            (excess, live) = (excess - waste(segment), live + segment.live());
+            is_chosen
+        });
+        victims.sort_by_key(|segment| segment.number);
+        victims
+    }
+
+    /// Returns the bytes gathered. What the group has dropped meanwhile is passed over.
+    fn gather(
+        &self,
+        group: &Arc<Group>,
+        generation: u64,
+        mut indexes: Range<u64>,
+        parcels: &mut Vec<Parcel>,
+    ) -> Result<u64> {
+        let mut gathered = 0;
+        loop {
+            indexes.start = indexes.start.max(group.lock().state.compacted + 1);
+            if indexes.is_empty() || gathered >= LARGEST_BURST {
+                return Ok(gathered);
+            }
+            let entries = match self.read(group, indexes.clone(), Some(READ_AT_ONCE)) {
+                Err(Error::OutsideLog { .. } | Error::NoSuchGroup { .. }) => return Ok(gathered),
+                entries => entries?,
+            };
+            for (entries, len) in block::split(&entries) {
+                let mut packed = Vec::with_capacity(len as usize);
+                entries.iter().for_each(|entry| entry::pack(&mut packed, entry));
+                let taken = indexes.start..indexes.start + entries.len() as u64;
+                indexes.start = taken.end;
+                gathered += len;
+                let (group, term) = (group.clone(), entries[0].term);
+                parcels.push(Parcel {
+                    group,
+                    generation,
+                    indexes: taken,
+                    term,
+                    packed: packed.into(),
+                });
+            }
+        }
+    }
+
+    /// Writes the entries again, if they are still the group's.
+    fn deliver(&self, Parcel { group, generation, indexes, term, packed }: Parcel) -> Result<()> {
+        let first = indexes.start.max(group.lock().state.compacted + 1);
+        let mut unpacked = Collector::new(first..indexes.end, None);
+        unpacked.take(indexes, term, &packed).expect("we packed them");
+        let moved = self.submit_as(Purpose::Move, &group, &unpacked.entries, |rules| {
+            let is_unchanged =
+                rules.log.generation == generation && first > rules.log.state.compacted;
+            if is_unchanged {
+                Ok(Decision::default())
+            } else {
+                Err(rules.log.outside("entry", first))
+            }
+        });
+        match moved {
+            Ok(_) => self.dir.meters.bytes_moved.add(packed.len() as u64),
+            Err(Error::OutsideLog { .. } | Error::NoSuchGroup { .. }) => {}
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+}

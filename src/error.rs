@@ -1,0 +1,236 @@
+//! The crate's one error type.
+
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::{fmt, io};
+
+/// A result whose error is this crate's [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed.
+///
+/// Only [`Stopped`](Self::Stopped) leaves the outcome of a write open. After any other error the
+/// call has changed nothing, and the store goes on working.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each variant's message explains its fields")]
+pub enum Error {
+    /// The file system failed a call.
+    #[error("cannot {action} {path:?}: {cause}")]
+    Io { action: &'static str, path: PathBuf, cause: io::Error },
+
+    /// There is no room for more log or for a snapshot. Compact or free space, then try again.
+    #[error("no space left on the disk for {path:?}")]
+    NoSpace { path: PathBuf },
+
+    /// A write of the log or the state file failed. It is never retried, because the system may
+    /// have dropped its data, and the store takes no more writes until it is opened again.
+    #[error("the store takes no more writes until it is reopened: {cause}")]
+    Stopped { cause: Arc<Error> },
+
+    /// Acknowledged data is not as it was written.
+    #[error("{0}")]
+    Damaged(Box<Damage>),
+
+    /// The path leads to no store.
+    #[error("there is no store at {path:?}: {reason}")]
+    NoStore { path: PathBuf, reason: &'static str },
+
+    /// Creation found a store.
+    #[error("there is a store at {path:?} already")]
+    StoreExists { path: PathBuf },
+
+    /// Creation found other files.
+    #[error("a new store needs an empty directory, and {path:?} is in the way")]
+    NotEmpty { path: PathBuf },
+
+    /// Another handle, in this process or another, has the store open.
+    #[error("the store at {path:?} is in use by a running node or tool")]
+    Locked { path: PathBuf },
+
+    /// A later release wrote the file. It is left untouched.
+    #[error("{path:?} has format version {version}, and this release reads only version 1")]
+    UnknownVersion { path: PathBuf, version: u32 },
+
+    /// The store belongs to another node.
+    #[error("the store was created for {}, not for {expected}", describe(.found))]
+    WrongIdentity { expected: Identity, found: Option<Identity> },
+
+    /// The store may have forgotten what it told other nodes, so it is not a safe voter.
+    #[error(
+        "the store at {path:?} {reason}, so it must not vote under its old id: \
+         rejoin the cluster as a new node, or found a new cluster from it"
+    )]
+    Quarantined { path: PathBuf, reason: Quarantine },
+
+    /// The group was never created, or has been removed.
+    #[error("the store has no group {group}")]
+    NoSuchGroup { group: u64 },
+
+    /// Creation found the group.
+    #[error("the store has a group {group} already")]
+    GroupExists { group: u64 },
+
+    /// Entries do not follow each other, or do not follow the log.
+    #[error("expected entry {expected} next, and got entry {found}")]
+    Gap { expected: u64, found: u64 },
+
+    /// Entries or a snapshot would replace what is committed.
+    #[error("cannot replace the log at {index}: it is committed up to {commit}")]
+    OverwritesCommitted { index: u64, commit: u64 },
+
+    /// A hard state or an entry has a lower term than the one before it.
+    #[error("the term cannot go back from {from} to {to}")]
+    TermWentBack { from: u64, to: u64 },
+
+    /// A hard state changes or withdraws a vote within its term.
+    #[error("the vote in term {term} went to node {from} and cannot change to {to}")]
+    VoteChanged { term: u64, from: u64, to: u64 },
+
+    /// An index is compacted, or past the last entry.
+    #[error("{what} {index} is outside the log, which spans {oldest} to {last}")]
+    OutsideLog { what: &'static str, index: u64, oldest: u64, last: u64 },
+
+    /// A restart would need the entries that were to be dropped.
+    #[error(
+        "cannot compact to {index}: no snapshot or applied mark covers the log past {recovery_point}"
+    )]
+    PastRecoveryPoint { index: u64, recovery_point: u64 },
+
+    /// An input is over one of the [`limits`](crate::limits), or one set in the options.
+    #[error("{what} is {size}, over the limit of {limit}")]
+    TooLarge { what: &'static str, size: u64, limit: u64 },
+
+    /// An option or argument makes no sense, or the call does not fit the store's state.
+    #[error("invalid {what}: {reason}")]
+    Invalid { what: &'static str, reason: &'static str },
+
+    /// Raft named a snapshot whose body is not here: it never arrived, or has been replaced.
+    #[error("the body of the snapshot at index {index} is not in this store")]
+    SnapshotMissing { index: u64 },
+
+    /// The log or a newer snapshot has overtaken this snapshot, which is discarded.
+    #[error("the snapshot at index {index} is out of date: the store has reached {reached}")]
+    SnapshotOutOfDate { index: u64, reached: u64 },
+
+    /// A snapshot in transit is cut short, garbled, or not the one announced.
+    #[error("bad snapshot stream at byte {offset}: {reason}")]
+    BadSnapshotStream { offset: u64, reason: &'static str },
+
+    /// The application's own code or stream failed.
+    #[error("the application failed: {0}")]
+    Application(io::Error),
+
+    /// raft-rs, or another storage, refused a call.
+    #[error(transparent)]
+    Raft(#[from] raft::Error),
+}
+
+fn describe(identity: &Option<Identity>) -> String {
+    identity.map_or("no particular node".into(), |identity| identity.to_string())
+}
+
+/// For errors that pass through `io::Read` and `io::Write`. The `Error` is kept inside.
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        let kind = match &error {
+            Error::Io { cause, .. } | Error::Application(cause) => cause.kind(),
+            Error::NoSpace { .. } => io::ErrorKind::StorageFull,
+            Error::Damaged(_) | Error::BadSnapshotStream { .. } => io::ErrorKind::InvalidData,
+            _ => io::ErrorKind::Other,
+        };
+        // `write_all` and `io::copy` would retry for ever on this kind.
+        let kind = if kind == io::ErrorKind::Interrupted { io::ErrorKind::Other } else { kind };
+        io::Error::new(kind, error)
+    }
+}
+
+/// Takes out an `Error` that passed through `io::Read` or `io::Write`. Any other is the
+/// application's.
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        error.downcast().unwrap_or_else(Error::Application)
+    }
+}
+
+impl From<Damage> for Error {
+    fn from(damage: Damage) -> Self {
+        Error::Damaged(Box::new(damage))
+    }
+}
+
+/// Where a store is damaged, and how.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+#[non_exhaustive]
+pub struct Damage {
+    /// The file.
+    pub path: PathBuf,
+    /// Where in it the damaged frame, block or chunk begins.
+    pub offset: u64,
+    /// The group affected, if that can be told.
+    pub group: Option<u64>,
+    /// The entries affected, if that can be told. An unknown end is `u64::MAX`.
+    pub entries: Option<RangeInclusive<u64>>,
+    /// What is wrong.
+    pub reason: &'static str,
+}
+
+impl Damage {
+    pub(crate) fn at(path: impl Into<PathBuf>, offset: u64, reason: &'static str) -> Self {
+        Damage { path: path.into(), offset, group: None, entries: None, reason }
+    }
+
+    pub(crate) fn affecting(self, group: u64, entries: RangeInclusive<u64>) -> Self {
+        Damage { group: Some(group), entries: Some(entries), ..self }
+    }
+}
+
+impl fmt::Display for Damage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} is damaged at offset {}: {}", self.path, self.offset, self.reason)?;
+        match self.entries.clone().map(RangeInclusive::into_inner) {
+            Some((first, u64::MAX)) => write!(f, "; entries from {first} on")?,
+            Some((first, last)) => write!(f, "; entries {first} to {last}")?,
+            None => {}
+        }
+        self.group.map_or(Ok(()), |group| write!(f, " (group {group})"))
+    }
+}
+
+/// The cluster and node that a store belongs to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+pub struct Identity {
+    /// Any number that tells this cluster from others.
+    pub cluster: u64,
+    /// The node's id.
+    pub node: u64,
+}
+
+impl fmt::Display for Identity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "node {} of cluster {}", self.node, self.cluster)
+    }
+}
+
+/// Why a store is marked as unsafe to vote.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize), serde(rename_all = "snake_case"))]
+#[non_exhaustive]
+pub enum Quarantine {
+    /// A repair could not save all that was acknowledged.
+    LostData,
+    /// It is a backup, or was restored from one.
+    Backup,
+}
+
+impl fmt::Display for Quarantine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Quarantine::LostData => "lost acknowledged data",
+            Quarantine::Backup => "comes from a backup",
+        })
+    }
+}

@@ -1,0 +1,88 @@
+//! The body of a log block: consecutive entries of one group and one term.
+
+use bytes::Bytes;
+use raft::eraftpb::Entry;
+
+use super::frame::PREFIX_LEN;
+use super::wire::{MAX_VARINT, Reader, decompress, put_varint, put_varints};
+use super::{Decoded, ensure, entry};
+use crate::limits;
+
+/// A block holds this much of packed entries at most, unless one entry alone is larger.
+pub const TARGET_LEN: u64 = 64 << 10;
+
+/// The most that a block takes beyond its packed entries.
+pub const MAX_OVERHEAD: usize = PREFIX_LEN + Stretch::MAX_LEN + MAX_VARINT;
+
+/// What a write did to a group's log: "these entries are now so, and the log ends at `last`".
+///
+/// An append ends the log with its own last entry, which replaces any suffix. Entries that were
+/// moved forward name a later end, so replay cannot take them for an overwrite.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stretch {
+    pub group: u64,
+    pub epoch: u64,
+    pub term: u64,
+    pub first: u64,
+    pub count: u64,
+    pub last: u64,
+    /// At most `last`.
+    pub commit: u64,
+}
+
+impl Stretch {
+    pub const MAX_LEN: usize = 7 * MAX_VARINT;
+
+    /// One past the last of the entries.
+    pub fn end(&self) -> u64 {
+        self.first + self.count
+    }
+
+    pub fn encode(&self, out: &mut Vec<u8>) {
+        let Stretch { group, epoch, term, first, count, last, commit } = *self;
+        put_varints(out, [group, epoch, term, first, count, last + 1 - self.end(), last - commit]);
+    }
+
+    pub fn decode(fields: &mut Reader) -> Decoded<Self> {
+        let (group, epoch, term) = (fields.varint()?, fields.varint()?, fields.varint()?);
+        let (first, count) = (fields.index()?, u64::from(fields.offset()?));
+        ensure(first > 0 && count > 0, "a block holds no entry")?;
+        let last = (first + count - 1).saturating_add(fields.index()?);
+        let uncommitted = fields.index()?;
+        ensure(last <= limits::INDEX && uncommitted <= last, "an index is out of range")?;
+        Ok(Stretch { group, epoch, term, first, count, last, commit: last - uncommitted })
+    }
+}
+
+/// Cuts `entries` into the runs that make one block each, with their packed lengths.
+pub fn split(mut entries: &[Entry]) -> impl Iterator<Item = (&[Entry], u64)> {
+    std::iter::from_fn(move || {
+        let first = entries.first()?;
+        let (mut count, mut len) = (1, entry::packed_len(first));
+        for next in &entries[1..] {
+            let longer = len + entry::packed_len(next);
+            if next.term != first.term || longer > TARGET_LEN {
+                break;
+            }
+            (count, len) = (count + 1, longer);
+        }
+        Some((entries.split_off(..count)?, len))
+    })
+}
+
+/// Appends what precedes the packed entries. `plain_len` is their length if they are compressed.
+pub fn put_head(out: &mut Vec<u8>, stretch: &Stretch, plain_len: Option<u64>) {
+    stretch.encode(out);
+    put_varint(out, plain_len.unwrap_or(0));
+}
+
+/// Splits a verified body into its stretch and its packed entries. `source` holds `body`.
+pub fn decode(source: &Bytes, body: &[u8]) -> Decoded<(Stretch, Bytes)> {
+    let mut fields = Reader(body);
+    let stretch = Stretch::decode(&mut fields)?;
+    let packed = match fields.varint()? {
+        0 => source.slice_ref(fields.0),
+        plain_len => decompress(fields.0, plain_len)?.into(),
+    };
+    Ok((stretch, packed))
+}

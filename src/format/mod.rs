@@ -1,0 +1,26 @@
+//! Bytes to values and back, with no I/O. `docs/format.md` gives the layouts.
+//!
+//! No decoder here panics, or allocates more than its input justifies, whatever the bytes.
+
+pub mod block;
+pub mod entry;
+pub mod frame;
+pub mod header;
+pub mod index;
+pub mod membership;
+pub mod record;
+pub mod snapshot;
+pub mod wire;
+
+/// The format version of every file.
+pub const VERSION: u32 = 1;
+
+/// Why some bytes are not what they should be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Malformed(pub &'static str);
+
+pub type Decoded<T> = Result<T, Malformed>;
+
+pub fn ensure(holds: bool, otherwise: &'static str) -> Decoded<()> {
+    if holds { Ok(()) } else { Err(Malformed(otherwise)) }
+}

@@ -1,0 +1,194 @@
+//! The records of the state file. One update is any number of them, all or nothing.
+
+use std::sync::Arc;
+
+use super::frame::Salt;
+use super::membership::Membership;
+use super::wire::{Reader, put_bytes, put_varints};
+use super::{Decoded, Malformed};
+use crate::error::{Identity, Quarantine};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Record {
+    Identity(Identity),
+    Quarantine(Option<Quarantine>),
+    /// What the records that a fold left out would have implied.
+    Counters {
+        next_segment: u64,
+        next_epoch: u64,
+        sealed_frame: u64,
+    },
+    /// The log is durable through this frame.
+    Durable {
+        frame: u64,
+    },
+    Opened,
+    /// The unsealed segment's frames end here, with its index after them. 0 if it has none.
+    Closed {
+        end: u32,
+    },
+    SegmentAdded {
+        number: u64,
+        salt: Salt,
+    },
+    /// Its frames end at `end`, the last of them numbered `frame`.
+    SegmentSealed {
+        number: u64,
+        end: u32,
+        frame: u64,
+    },
+    SegmentFreed {
+        number: u64,
+    },
+    Group(u64, Change),
+}
+
+/// A change to one group.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Change {
+    Create,
+    Remove,
+    /// Blocks of any other epoch are no longer part of the log.
+    Epoch(u64),
+    /// A provisional group is removed at the next open: its import has not finished.
+    Provisional(bool),
+    Vote {
+        term: u64,
+        vote: u64,
+    },
+    Commit(u64),
+    Applied(u64),
+    /// The log begins after this entry.
+    Compact {
+        index: u64,
+        term: u64,
+    },
+    Membership {
+        index: u64,
+        membership: Arc<Membership>,
+    },
+    AddSnapshot(SnapshotInfo),
+    DropSnapshot {
+        file: u64,
+    },
+    Metadata(Arc<[u8]>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SnapshotInfo {
+    /// The same in every copy of the snapshot, on any node.
+    pub id: u64,
+    /// The random part of this copy's file name.
+    pub file: u64,
+    pub index: u64,
+    pub term: u64,
+    /// The length of the file.
+    pub len: u64,
+}
+
+impl Record {
+    pub fn encode(&self, out: &mut Vec<u8>) {
+        match *self {
+            Record::Identity(Identity { cluster, node }) => put_varints(out, [1, cluster, node]),
+            Record::Quarantine(None) => put_varints(out, [2, 0]),
+            Record::Quarantine(Some(Quarantine::LostData)) => put_varints(out, [2, 1]),
+            Record::Quarantine(Some(Quarantine::Backup)) => put_varints(out, [2, 2]),
+            Record::Counters { next_segment, next_epoch, sealed_frame } => {
+                put_varints(out, [3, next_segment, next_epoch, sealed_frame]);
+            }
+            Record::Durable { frame } => put_varints(out, [4, frame]),
+            Record::Opened => put_varints(out, [5]),
+            Record::Closed { end } => put_varints(out, [6, end.into()]),
+            Record::SegmentAdded { number, salt } => put_varints(out, [7, number, salt.0]),
+            Record::SegmentSealed { number, end, frame } => {
+                put_varints(out, [8, number, end.into(), frame]);
+            }
+            Record::SegmentFreed { number } => put_varints(out, [9, number]),
+            Record::Group(group, ref change) => change.encode(group, out),
+        }
+    }
+
+    pub fn decode(fields: &mut Reader) -> Decoded<Self> {
+        Ok(match fields.varint()? {
+            1 => Record::Identity(Identity { cluster: fields.varint()?, node: fields.varint()? }),
+            2 => Record::Quarantine(match fields.varint()? {
+                0 => None,
+                1 => Some(Quarantine::LostData),
+                2 => Some(Quarantine::Backup),
+                _ => return Err(UNKNOWN),
+            }),
+            3 => Record::Counters {
+                next_segment: fields.index()?,
+                next_epoch: fields.index()?,
+                sealed_frame: fields.index()?,
+            },
+            4 => Record::Durable { frame: fields.index()? },
+            5 => Record::Opened,
+            6 => Record::Closed { end: fields.offset()? },
+            7 => Record::SegmentAdded { number: fields.index()?, salt: Salt(fields.varint()?) },
+            8 => Record::SegmentSealed {
+                number: fields.index()?,
+                end: fields.offset()?,
+                frame: fields.index()?,
+            },
+            9 => Record::SegmentFreed { number: fields.index()? },
+            tag => Record::Group(fields.varint()?, Change::decode(tag, fields)?),
+        })
+    }
+}
+
+const UNKNOWN: Malformed = Malformed("a record is of an unknown kind");
+
+impl Change {
+    fn encode(&self, group: u64, out: &mut Vec<u8>) {
+        match *self {
+            Change::Create => put_varints(out, [32, group]),
+            Change::Remove => put_varints(out, [33, group]),
+            Change::Epoch(epoch) => put_varints(out, [34, group, epoch]),
+            Change::Provisional(provisional) => put_varints(out, [35, group, provisional.into()]),
+            Change::Vote { term, vote } => put_varints(out, [36, group, term, vote]),
+            Change::Commit(index) => put_varints(out, [37, group, index]),
+            Change::Applied(index) => put_varints(out, [38, group, index]),
+            Change::Compact { index, term } => put_varints(out, [39, group, index, term]),
+            Change::Membership { index, ref membership } => {
+                put_varints(out, [40, group, index]);
+                membership.encode(out);
+            }
+            Change::AddSnapshot(SnapshotInfo { id, file, index, term, len }) => {
+                put_varints(out, [41, group, id, file, index, term, len]);
+            }
+            Change::DropSnapshot { file } => put_varints(out, [42, group, file]),
+            Change::Metadata(ref bytes) => {
+                put_varints(out, [43, group]);
+                put_bytes(out, bytes);
+            }
+        }
+    }
+
+    fn decode(tag: u64, fields: &mut Reader) -> Decoded<Self> {
+        Ok(match tag {
+            32 => Change::Create,
+            33 => Change::Remove,
+            34 => Change::Epoch(fields.index()?),
+            35 => Change::Provisional(fields.varint()? != 0),
+            36 => Change::Vote { term: fields.varint()?, vote: fields.varint()? },
+            37 => Change::Commit(fields.index()?),
+            38 => Change::Applied(fields.index()?),
+            39 => Change::Compact { index: fields.index()?, term: fields.varint()? },
+            40 => Change::Membership {
+                index: fields.index()?,
+                membership: Arc::new(Membership::decode(fields)?),
+            },
+            41 => Change::AddSnapshot(SnapshotInfo {
+                id: fields.varint()?,
+                file: fields.varint()?,
+                index: fields.index()?,
+                term: fields.varint()?,
+                len: fields.varint()?,
+            }),
+            42 => Change::DropSnapshot { file: fields.varint()? },
+            43 => Change::Metadata(fields.bytes()?.into()),
+            _ => return Err(UNKNOWN),
+        })
+    }
+}

@@ -1,0 +1,124 @@
+//! One group as raft sees it: all that has been submitted, durable or not.
+
+use std::sync::Arc;
+
+use super::cache::Cache;
+use super::{Fetches, Spans, Ticket};
+use crate::disk::Name;
+use crate::error::{Error, Result};
+use crate::format::record::Change;
+use crate::snapshot::{Request, SnapshotSet, file_name};
+use crate::state::GroupState;
+use crate::sync::{Mutex, MutexGuard};
+
+#[derive(Debug)]
+pub struct Group {
+    pub id: u64,
+    /// Never held during I/O. Whoever changes the state or the spans holds the engine's lock too.
+    log: Mutex<GroupLog>,
+}
+
+#[derive(Debug, Default)]
+pub struct GroupLog {
+    pub state: GroupState,
+    pub last: u64,
+    pub spans: Spans,
+    pub cache: Cache,
+    /// Raised whenever an index may come to mean another entry.
+    pub generation: u64,
+    /// The last batch with anything of this group, and the last with entries.
+    pub ticket: Ticket,
+    pub entries_ticket: Ticket,
+    /// The highest commit that any batch carries. A higher one waits for the next.
+    pub queued_commit: u64,
+    /// The applied index that the application named for its restart.
+    pub restarts_at: Option<u64>,
+    pub removed: bool,
+    pub snapshots: SnapshotSet,
+    pub fetches: Option<Box<Fetches>>,
+}
+
+impl Group {
+    pub fn new(id: u64, state: GroupState, last: u64, spans: Spans) -> Arc<Self> {
+        let published = state.snapshots.iter().map(|info| Arc::new(file_name(id, info))).collect();
+        let snapshots = SnapshotSet { published, ..Default::default() };
+        let queued_commit = state.commit;
+        let log = GroupLog { state, last, spans, queued_commit, snapshots, ..Default::default() };
+        Arc::new(Group { id, log: Mutex::new(log) })
+    }
+
+    #[inline]
+    pub fn lock(&self) -> MutexGuard<'_, GroupLog> {
+        self.log.lock()
+    }
+
+    /// Fails for a handle that has outlived its group.
+    pub fn lock_existing(&self) -> Result<MutexGuard<'_, GroupLog>> {
+        let log = self.lock();
+        if log.removed { Err(Error::NoSuchGroup { group: self.id }) } else { Ok(log) }
+    }
+}
+
+impl GroupLog {
+    /// The term of any index from the one before the first to the last.
+    #[inline]
+    pub fn term(&self, index: u64) -> Option<u64> {
+        if index == self.state.compacted {
+            return Some(self.state.compacted_term);
+        }
+        self.spans.find(index).map(|span| span.term)
+    }
+
+    /// The same, for an index that the application names as `what`.
+    pub fn term_of(&self, what: &'static str, index: u64) -> Result<u64> {
+        self.term(index).ok_or_else(|| self.outside(what, index))
+    }
+
+    pub fn outside(&self, what: &'static str, index: u64) -> Error {
+        Error::OutsideLog { what, index, oldest: self.state.compacted, last: self.last }
+    }
+
+    /// Applies a change to group `id`. Files that it makes useless go to `discard`.
+    pub fn apply(&mut self, id: u64, change: &Change, mut discard: impl FnMut(Arc<Name>)) {
+        self.state.apply(change);
+        match *change {
+            Change::Remove => {
+                self.removed = true;
+                self.drop_entries();
+                self.snapshots.published.drain(..).for_each(&mut discard);
+                self.snapshots
+                    .discard_before(id, u64::MAX)
+                    .into_iter()
+                    .map(Arc::new)
+                    .for_each(discard);
+                self.state.snapshots.clear();
+            }
+            Change::Epoch(_) => self.drop_entries(),
+            Change::Commit(index) => self.queued_commit = index,
+            Change::Compact { index, .. } => {
+                self.spans.remove(0..index + 1);
+                self.cache.compact(index + 1);
+                self.last = self.last.max(index);
+                self.restarts_at = self.restarts_at.filter(|&applied| applied >= index);
+            }
+            Change::AddSnapshot(info) => {
+                self.snapshots.staged.retain(|staged| staged.info != info);
+                self.snapshots.published.push(Arc::new(file_name(id, &info)));
+                self.snapshots.request = Request::None;
+            }
+            Change::DropSnapshot { .. } => {
+                let kept = &self.state.snapshots;
+                let is_dropped =
+                    |name: &mut Arc<Name>| kept.iter().all(|info| file_name(id, info) != **name);
+                self.snapshots.published.extract_if(.., is_dropped).for_each(discard);
+            }
+            _ => {}
+        }
+    }
+
+    fn drop_entries(&mut self) {
+        (self.spans, self.cache) = Default::default();
+        self.last = self.state.compacted;
+        self.generation += 1;
+    }
+}

@@ -1,0 +1,17 @@
+//! The log in memory: each group's view of it, the rules for changing it, and the queue and tail
+//! that all groups share. Nothing here does I/O.
+
+mod cache;
+mod fetches;
+mod group;
+mod queue;
+pub mod rules;
+mod spans;
+mod tail;
+
+pub use cache::CacheBudget;
+pub use fetches::{Fetched, Fetches};
+pub use group::{Group, GroupLog};
+pub use queue::{Batch, Frame, Queue, Ticket, Waiter};
+pub use spans::Spans;
+pub use tail::{Full, Need, Room, Tail, Writable};

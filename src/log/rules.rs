@@ -1,0 +1,248 @@
+//! What each call may do to a group, and which changes that takes.
+//!
+//! The rules only look. A refusal therefore changes nothing, and what they decide goes into one
+//! update of the state file, all or nothing, ahead of any entries.
+//!
+//! Two invariants let segments be freed in any order:
+//! - every record that names a log position carries the commit, which a freed block may have held;
+//! - a log that becomes empty gets a new epoch, since no block is left to say where it ends.
+
+use std::sync::Arc;
+
+use raft::eraftpb::{Entry, HardState};
+
+use super::GroupLog;
+use crate::error::{Error, Result};
+use crate::format::membership::Membership;
+use crate::format::record::{Change, SnapshotInfo};
+use crate::format::snapshot::Header;
+use crate::options::Options;
+
+/// A group and what the rules need to know of its store.
+#[derive(Clone, Copy)]
+pub struct Rules<'a> {
+    pub log: &'a GroupLog,
+    pub options: &'a Options,
+    pub next_epoch: u64,
+}
+
+#[derive(Debug, Default)]
+pub struct Decision {
+    pub changes: Vec<Change>,
+    /// The commit once the entries are in, if that is higher. It is stored with them.
+    pub commit: u64,
+}
+
+impl From<Vec<Change>> for Decision {
+    fn from(changes: Vec<Change>) -> Self {
+        Decision { changes, commit: 0 }
+    }
+}
+
+impl Rules<'_> {
+    fn commit_through(&self, index: u64) -> Change {
+        Change::Commit(self.log.state.commit.max(index))
+    }
+
+    /// A Ready. The entries are known to be consecutive, with terms that do not fall.
+    pub fn save(
+        self,
+        snapshot: Option<&Header>,
+        entries: &[Entry],
+        hard_state: Option<&HardState>,
+    ) -> Result<Decision> {
+        let (log, mut changes) = (self.log, Vec::new());
+        let newest_term =
+            entries.last().map(|entry| entry.term).max(snapshot.map(|header| header.term));
+        changes.extend(self.vote(hard_state, newest_term.unwrap_or(0))?);
+        let (mut commit, mut last) = (log.state.commit, log.last);
+        if let Some(header) = snapshot {
+            changes.extend(self.install(header)?);
+            (commit, last) = (header.index, header.index);
+        }
+        if let Some(first) = entries.first() {
+            if first.index > last + 1 {
+                return Err(Error::Gap { expected: last + 1, found: first.index });
+            }
+            if first.index <= commit {
+                return Err(Error::OverwritesCommitted { index: first.index, commit });
+            }
+            let before = snapshot.map(|header| header.term).or_else(|| log.term(first.index - 1));
+            if let Some(from) = before.filter(|&term| term > first.term) {
+                return Err(Error::TermWentBack { from, to: first.term });
+            }
+            last = first.index + entries.len() as u64 - 1;
+        }
+        let commit = hard_state.map_or(0, |hard_state| hard_state.commit);
+        if commit > last {
+            return Err(Error::OutsideLog {
+                what: "commit",
+                index: commit,
+                oldest: log.state.compacted,
+                last,
+            });
+        }
+        Ok(Decision { changes, commit })
+    }
+
+    /// The stored term is never below an entry's. Without a hard state it is raised to match.
+    fn vote(&self, hard_state: Option<&HardState>, newest_term: u64) -> Result<Option<Change>> {
+        let stored = &self.log.state;
+        let Some(&HardState { term, vote, .. }) = hard_state else {
+            return Ok(
+                (newest_term > stored.term).then_some(Change::Vote { term: newest_term, vote: 0 })
+            );
+        };
+        if term < stored.term.max(newest_term) {
+            return Err(Error::TermWentBack { from: stored.term.max(newest_term), to: term });
+        }
+        if term == stored.term && ![0, vote].contains(&stored.vote) {
+            return Err(Error::VoteChanged { term, from: stored.vote, to: vote });
+        }
+        Ok(((term, vote) != (stored.term, stored.vote)).then_some(Change::Vote { term, vote }))
+    }
+
+    fn install(&self, header: &Header) -> Result<Vec<Change>> {
+        let (state, index) = (&self.log.state, header.index);
+        if index < state.commit {
+            return Err(Error::OverwritesCommitted { index, commit: state.commit });
+        }
+        let mut changes = self.restart_log(index, header.term, header.membership.clone());
+        match self.log.snapshots.staged.iter().find(|staged| staged.header == *header) {
+            Some(staged) => changes.extend(self.add_snapshot(staged.info)),
+            None if self.is_current(header) => {}
+            None => return Err(Error::SnapshotMissing { index }),
+        }
+        Ok(changes)
+    }
+
+    /// Drops the whole log, and has it go on after `index`.
+    pub fn restart_log(&self, index: u64, term: u64, membership: Membership) -> Vec<Change> {
+        vec![
+            Change::Membership { index, membership: Arc::new(membership) },
+            Change::Compact { index, term },
+            Change::Epoch(self.next_epoch),
+            Change::Commit(index),
+        ]
+    }
+
+    fn is_current(&self, header: &Header) -> bool {
+        self.log.current_snapshot().is_some_and(|(current, _)| current == *header)
+    }
+
+    fn add_snapshot(&self, info: SnapshotInfo) -> impl Iterator<Item = Change> {
+        let old = &self.log.state.snapshots;
+        let surplus = &old[..(old.len() + 1).saturating_sub(self.options.snapshots_kept)];
+        let drops = surplus.iter().map(|info| Change::DropSnapshot { file: info.file });
+        [Change::AddSnapshot(info)].into_iter().chain(drops)
+    }
+
+    /// A snapshot of this node's own state. It drops no entry.
+    pub fn publish(self, header: &Header, info: SnapshotInfo) -> Result<Decision> {
+        if self.log.snapshot_header(header.id, header.index)? != *header {
+            let reason = "the membership at its index was recorded after it began";
+            return Err(Error::Invalid { what: "snapshot", reason });
+        }
+        Ok(Vec::from_iter(self.add_snapshot(info).chain([self.commit_through(info.index)])).into())
+    }
+
+    /// The first membership, at an index 1 that is compacted already. A joiner then always starts
+    /// from a snapshot; fed from the log's start, it would apply changes to no membership.
+    pub fn bootstrap(self, membership: &Membership) -> Result<Decision> {
+        let state = &self.log.state;
+        if state.membership_at(1).is_some_and(|first| **first == *membership) {
+            return Ok(Decision::default());
+        }
+        if self.log.last > 0 || state.term > 0 {
+            return Err(Error::Invalid { what: "bootstrap", reason: "the store is not empty" });
+        }
+        let mut changes = self.restart_log(1, 1, membership.clone());
+        changes.extend([Change::Vote { term: 1, vote: 0 }, Change::Applied(1)]);
+        Ok(changes.into())
+    }
+
+    pub fn set_membership(self, index: u64, membership: &Membership) -> Result<Decision> {
+        let state = &self.log.state;
+        if index == 0 || self.log.term(index).is_none() {
+            return Err(self.log.outside("the membership's index", index));
+        }
+        // A restart applies changes again, and records what is there already.
+        if state.membership_at(index).is_some_and(|known| **known == *membership) {
+            return Ok(Decision { changes: Vec::new(), commit: index });
+        }
+        let newest = state.memberships.last().map_or(0, |(at, _)| *at);
+        if index <= newest.max(state.snapshot_index()) {
+            let reason = "it contradicts a membership or a snapshot at or after its index";
+            return Err(Error::Invalid { what: "membership", reason });
+        }
+        let membership = Arc::new(membership.clone());
+        Ok(vec![Change::Membership { index, membership }, self.commit_through(index)].into())
+    }
+
+    pub fn set_commit(self, commit: u64) -> Result<Decision> {
+        if commit > self.log.last {
+            return Err(self.log.outside("commit", commit));
+        }
+        Ok(Decision { changes: Vec::new(), commit })
+    }
+
+    /// Gives a commit that waits in memory a record of its own.
+    pub fn sync(self) -> Result<Decision> {
+        let is_waiting = self.log.state.commit > self.log.queued_commit;
+        Ok(Vec::from_iter(is_waiting.then(|| self.commit_through(0))).into())
+    }
+
+    pub fn mark_applied(self, index: u64) -> Result<Decision> {
+        if index > self.log.last {
+            return Err(self.log.outside("the applied index", index));
+        }
+        if index <= self.log.state.applied {
+            return Ok(Decision::default());
+        }
+        Ok(vec![Change::Applied(index), self.commit_through(index)].into())
+    }
+
+    /// `first` becomes the first index, as far as no transfer needs what comes before.
+    pub fn compact(self, first: u64) -> Result<Decision> {
+        let (log, recovery_point) = (self.log, self.log.state.recovery_point());
+        let wanted = first.saturating_sub(1);
+        if wanted > recovery_point.max(log.state.compacted) {
+            return Err(Error::PastRecoveryPoint { index: first, recovery_point });
+        }
+        let holds = |&pin: &u64| {
+            pin >= log.state.compacted
+                && log.spans.bytes_from(pin + 1) <= self.options.pinned_log_bytes
+        };
+        let index = log.snapshots.pinned().filter(holds).fold(wanted, u64::min);
+        if index <= log.state.compacted {
+            return Ok(Decision::default());
+        }
+        let term = log.term_of("the compaction point", index)?;
+        let mut changes = vec![Change::Compact { index, term }, self.commit_through(index)];
+        changes.extend((index == log.last).then_some(Change::Epoch(self.next_epoch)));
+        Ok(changes.into())
+    }
+}
+
+impl GroupLog {
+    /// The header for a snapshot of this node's state at `index`.
+    pub fn snapshot_header(&self, id: u64, index: u64) -> Result<Header> {
+        let reached = self.state.compacted.max(self.state.snapshot_index());
+        if index < reached {
+            return Err(Error::SnapshotOutOfDate { index, reached });
+        }
+        let term = self.term_of("the snapshot's index", index)?;
+        let Some(membership) = self.state.membership_at(index).filter(|_| index > 0) else {
+            let reason = "no membership is recorded at its index: bootstrap the store or set one";
+            return Err(Error::Invalid { what: "snapshot", reason });
+        };
+        Ok(Header { id, index, term, membership: Membership::clone(membership) })
+    }
+
+    /// The newest snapshot, if the log goes on from it and it is not known to be damaged.
+    pub fn current_snapshot(&self) -> Option<(Header, SnapshotInfo)> {
+        let info =
+            *self.state.snapshot().filter(|info| self.snapshots.damaged != Some(info.file))?;
+        Some((self.snapshot_header(info.id, info.index).ok()?, info))
+    }
+}

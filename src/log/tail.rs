@@ -1,0 +1,172 @@
+//! The segments, and where in them the next save goes.
+//!
+//! A save gets its place when it is accepted, with room for its index too. So a full disk is known
+//! before anything has changed, and writing never has to extend a file.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use raft::eraftpb::Entry;
+
+use super::{Frame, Ticket};
+use crate::disk::{AlignedBuf, Handle};
+use crate::error::{Error, Result};
+use crate::format::frame::HEADER_LEN;
+use crate::format::header::FIRST_FRAME;
+use crate::format::{block, entry, index};
+use crate::fs::PAGE;
+use crate::limits;
+use crate::options::Options;
+use crate::segment::{Fill, Segment};
+
+/// The room kept ready ahead of the writer: as much as is written, within these bounds.
+const LEAST_AHEAD: u64 = 128 << 10;
+const MOST_AHEAD: u64 = 64 << 20;
+
+#[derive(Clone, Debug)]
+pub struct Writable {
+    pub segment: Arc<Segment>,
+    pub file: Arc<Handle>,
+}
+
+/// A segment that takes no more frames, and can be sealed once batch `ticket` is durable.
+#[derive(Clone, Debug)]
+pub struct Full {
+    pub segment: Arc<Segment>,
+    pub last_frame: u64,
+    pub ticket: Ticket,
+}
+
+/// The most that a save takes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Need {
+    pub bytes: u64,
+    blocks: u64,
+    entries: u64,
+}
+
+impl Need {
+    /// Checks all that can be checked of entries by themselves.
+    pub fn of(entries: &[Entry]) -> Result<Self> {
+        for entry in entries {
+            let size = (entry.data.len() + entry.context.len()) as u64;
+            limits::check("an entry's size", size, limits::ENTRY_BYTES)?;
+            limits::check("an entry's index", entry.index, limits::INDEX)?;
+            if entry::flags(entry).is_none() {
+                return Err(Error::Invalid { what: "entry", reason: "its type is unknown" });
+            }
+        }
+        for pair in entries.windows(2) {
+            if pair[1].index != pair[0].index + 1 {
+                return Err(Error::Gap { expected: pair[0].index + 1, found: pair[1].index });
+            }
+            if pair[1].term < pair[0].term {
+                return Err(Error::TermWentBack { from: pair[0].term, to: pair[1].term });
+            }
+        }
+        let mut need = Need { entries: entries.len() as u64, ..Need::default() };
+        for (_, len) in block::split(entries) {
+            need.bytes += len + block::MAX_OVERHEAD as u64;
+            need.blocks += 1;
+        }
+        let with_index = need.bytes + need.blocks * index::MAX_LEN_PER_BLOCK;
+        limits::check("a save's size", with_index, limits::SAVE_BYTES)?;
+        Ok(need)
+    }
+}
+
+/// What must be done for there to be room.
+#[derive(Debug)]
+pub enum Room {
+    /// A segment must be extended to this length.
+    Extend(Arc<Segment>, u64),
+    AddSpare,
+}
+
+#[derive(Debug, Default)]
+pub struct Tail {
+    pub sealed: BTreeMap<u64, Arc<Segment>>,
+    pub full: VecDeque<Full>,
+    pub active: Option<Writable>,
+    pub spares: VecDeque<Writable>,
+    /// Where the active segment's last block ends.
+    pub end: u64,
+    pub fill: Fill,
+    pub last_frame: u64,
+    /// A moving average.
+    pub frame_bytes: u64,
+}
+
+impl Tail {
+    pub fn segments(&self) -> impl Iterator<Item = &Arc<Segment>> {
+        let open = self.active.iter().chain(&self.spares).map(|open| &open.segment);
+        self.sealed.values().chain(self.full.iter().map(|full| &full.segment)).chain(open)
+    }
+
+    pub fn activate(&mut self, open: Writable) {
+        (self.end, self.fill) = (open.segment.written(), open.segment.fill());
+        self.active = Some(open);
+    }
+
+    /// Ends the active segment, unless it is empty. Its last frame is in batch `ticket` at most.
+    pub fn retire(&mut self, ticket: Ticket) {
+        if let Some(open) = self.active.take_if(|_| self.end > FIRST_FRAME) {
+            self.full.push_back(Full {
+                segment: open.segment,
+                last_frame: self.last_frame,
+                ticket,
+            });
+        }
+    }
+
+    /// Rolls if that is due and possible, and tells what is still lacking for `need`.
+    pub fn make_room(&mut self, need: Need, ticket: Ticket, options: &Options) -> Option<Room> {
+        loop {
+            if let Some(Writable { segment, file }) = &self.active {
+                let sectors = |bytes: u64| bytes.next_multiple_of(file.sector() as u64);
+                let index_len = self.fill.index_len + need.blocks * index::MAX_LEN_PER_BLOCK;
+                let len = sectors(self.end)
+                    + sectors(HEADER_LEN as u64 + need.bytes)
+                    + sectors(HEADER_LEN as u64 + index_len);
+                let entries = self.fill.entries + need.entries;
+                let fits = len <= options.segment_limit()
+                    && options.segment_entries.is_none_or(|most| entries <= most);
+                if fits || self.end == FIRST_FRAME {
+                    let len = len.next_multiple_of(PAGE as u64);
+                    return (len > segment.len()).then(|| Room::Extend(segment.clone(), len));
+                }
+            }
+            let Some(spare) = self.spares.pop_front() else { return Some(Room::AddSpare) };
+            self.retire(ticket);
+            self.activate(spare);
+        }
+    }
+
+    pub fn begin_frame(&mut self, mut buf: AlignedBuf) -> Frame {
+        let to = self.active.clone().expect("room was made");
+        let offset = self.end.next_multiple_of(to.file.sector() as u64);
+        self.last_frame += 1;
+        buf.resize(HEADER_LEN);
+        Frame { to, offset, number: self.last_frame, buf }
+    }
+
+    /// What to prepare next so that the writer never waits. With `urgent`, only what is wanted
+    /// badly enough to wake a thread for.
+    pub fn room_wanted(&self, urgent: bool, options: &Options) -> Option<Room> {
+        let active = &self.active.as_ref()?.segment;
+        let used = self.end + self.fill.index_len;
+        let ahead = used.clamp(LEAST_AHEAD, MOST_AHEAD) / if urgent { 2 } else { 1 };
+        let limit = options.segment_limit();
+        let len = limit.min((used + ahead).next_multiple_of(PAGE as u64));
+        if active.len() < len {
+            return Some(Room::Extend(active.clone(), len));
+        }
+        let is_half_full = 2 * used >= limit
+            || options.segment_entries.is_some_and(|most| 2 * self.fill.entries >= most);
+        let Some(Writable { segment: spare, .. }) = self.spares.front() else {
+            return is_half_full.then_some(Room::AddSpare);
+        };
+        let len = active.len().min(limit);
+        (is_half_full && spare.len() < len).then(|| Room::Extend(spare.clone(), len))
+    }
+}

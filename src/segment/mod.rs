@@ -1,0 +1,143 @@
+//! One log file: a header, frames, and once it is sealed an end mark and an index.
+
+mod collector;
+mod descriptors;
+mod read;
+mod scan;
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+pub use collector::Collector;
+pub use descriptors::Descriptors;
+pub use scan::{Scan, load_index, load_summary, open_checked};
+
+use crate::disk::{Handle, Name};
+use crate::error::Result;
+use crate::format::block::Stretch;
+use crate::format::frame::{FrameHeader, HEADER_LEN, Salt};
+use crate::format::header::{FIRST_FRAME, Header, Kind};
+use crate::format::index::{Index, Lists};
+use crate::sync::Mutex;
+
+#[derive(Debug)]
+pub struct Segment {
+    pub number: u64,
+    pub salt: Salt,
+    /// The file is reused or deleted only once nobody else holds this.
+    pub name: Arc<Name>,
+    /// The room that may be written. Whoever extends the file works beyond it, then raises it.
+    len: AtomicU64,
+    /// Where the durable frames end.
+    written: AtomicU64,
+    /// The bytes that some group's log still needs. Spans keep this up to date.
+    pub live: AtomicU64,
+    contents: Mutex<Contents>,
+}
+
+#[derive(Debug)]
+pub enum Contents {
+    /// Still to be written to.
+    Open(Index),
+    /// Sealed, with an index on disk that is missing or damaged.
+    Held(Index),
+    Sealed(Lists),
+}
+
+/// How full a segment's index is.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Fill {
+    pub entries: u64,
+    pub index_len: u64,
+}
+
+impl Segment {
+    pub fn new(number: u64, salt: Salt, len: u64, written: u64, contents: Contents) -> Arc<Self> {
+        Arc::new(Segment {
+            number,
+            salt,
+            name: Arc::new(Name::Segment(number)),
+            len: len.into(),
+            written: written.into(),
+            live: 0.into(),
+            contents: Mutex::new(contents),
+        })
+    }
+
+    /// Begins a new life for a file of `len` bytes. The end mark spares recovery from searching it.
+    pub fn begin(
+        file: &Handle,
+        store: u64,
+        number: u64,
+        salt: Salt,
+        len: u64,
+    ) -> Result<Arc<Self>> {
+        let mut start = Header::new(store, number, salt, 0).encode(Kind::Segment);
+        start.resize(FIRST_FRAME as usize, 0);
+        start.extend(FrameHeader::END.encode(salt, FIRST_FRAME));
+        file.write(&start, 0)?;
+        Ok(Segment::new(number, salt, len, FIRST_FRAME, Contents::Open(Index::default())))
+    }
+
+    pub fn len(&self) -> u64 {
+        self.len.load(Acquire)
+    }
+
+    pub fn set_len(&self, len: u64) {
+        self.len.store(len, Release);
+    }
+
+    pub fn written(&self) -> u64 {
+        self.written.load(Acquire)
+    }
+
+    pub fn set_written(&self, end: u64) {
+        self.written.store(end, Release);
+    }
+
+    pub fn live(&self) -> u64 {
+        self.live.load(Relaxed)
+    }
+
+    fn with_open_index<T>(&self, act: impl FnOnce(&mut Index) -> T) -> T {
+        match &mut *self.contents.lock() {
+            Contents::Open(index) => act(index),
+            _ => unreachable!("a sealed segment is not written to"),
+        }
+    }
+
+    pub fn fill(&self) -> Fill {
+        self.with_open_index(|index| Fill::of(index))
+    }
+
+    /// Notes a block and returns the number of its run.
+    pub fn add_block(&self, stretch: Stretch, offset: u64, len: usize) -> (u32, Fill) {
+        self.with_open_index(|index| {
+            (index.add_block(stretch, offset as u32, len as u32) as u32, Fill::of(index))
+        })
+    }
+
+    /// Writes an end mark and the index after the frames, which are all durable.
+    pub fn write_index(&self, file: &Handle) -> Result<Lists> {
+        let end = self.written();
+        let (index, lists) =
+            self.with_open_index(|index| index.encode(self.salt, end + HEADER_LEN as u64));
+        file.write(&[&FrameHeader::END.encode(self.salt, end)[..], &index].concat(), end)?;
+        Ok(lists)
+    }
+
+    /// Says that no more is written. Without `lists` on disk the index stays in memory.
+    pub fn seal(&self, lists: Option<Lists>) {
+        let mut contents = self.contents.lock();
+        if let Contents::Open(index) = &mut *contents {
+            *contents = lists.map_or(Contents::Held(std::mem::take(index)), Contents::Sealed);
+        }
+    }
+}
+
+impl Fill {
+    fn of(index: &Index) -> Self {
+        Fill { entries: index.entry_count(), index_len: index.max_len() }
+    }
+}

@@ -1,0 +1,11 @@
+//! Snapshot files, and what a group keeps in memory about them.
+
+mod parts;
+mod reader;
+mod set;
+mod throttle;
+
+pub use parts::Parts;
+pub use reader::SnapshotReader;
+pub use set::{Arrival, Offer, Request, SnapshotRequest, SnapshotSet, Staged, file_name};
+pub use throttle::Throttle;

@@ -1,0 +1,109 @@
+//! Restoring from a snapshot.
+
+use std::io::{self, BufRead, Read};
+use std::sync::Arc;
+
+use raft::eraftpb::ConfState;
+
+use super::Parts;
+use crate::disk::{Dir, Name};
+use crate::error::{Error, Result};
+use crate::format::ensure;
+use crate::format::record::SnapshotInfo;
+use crate::format::snapshot::{Header, Part, Stream};
+use crate::format::wire::{MAX_VARINT, Reader};
+use crate::limits;
+
+/// The bytes that a state machine wrote into a snapshot, in a few chunks of memory.
+///
+/// Each chunk is verified before any of it is given out, and the end of the bytes is reported only
+/// after the trailer has vouched for all of them. The snapshot stays on disk while this exists.
+#[derive(Debug)]
+pub struct SnapshotReader {
+    parts: Parts,
+    header: Header,
+    stream: Stream,
+    chunk: Vec<u8>,
+    consumed: usize,
+    _pin: Arc<Name>,
+}
+
+impl SnapshotReader {
+    pub(crate) fn open(dir: &Dir, name: Arc<Name>, info: &SnapshotInfo) -> Result<Self> {
+        let (mut parts, mut stream) = (Parts::open(dir, *name, info)?, Stream::default());
+        let header = parts.read(0, |bytes| {
+            let Part::Header(header) = stream.accept(bytes)? else {
+                unreachable!("it comes first")
+            };
+            let is_the_one =
+                (header.id, header.index, header.term) == (info.id, info.index, info.term);
+            ensure(is_the_one, "the file is another snapshot").map(|()| header)
+        })?;
+        Ok(SnapshotReader { parts, header, stream, chunk: Vec::new(), consumed: 0, _pin: name })
+    }
+
+    /// The index of the last entry that the state includes.
+    pub fn index(&self) -> u64 {
+        self.header.index
+    }
+
+    /// The term of that entry.
+    pub fn term(&self) -> u64 {
+        self.header.term
+    }
+
+    /// The membership at that entry.
+    pub fn membership(&self) -> ConfState {
+        (&self.header.membership).into()
+    }
+
+    /// The next record that [`write_record`](crate::SnapshotWriter::write_record) wrote, or `None`
+    /// after the last.
+    pub fn read_record(&mut self) -> Result<Option<Vec<u8>>> {
+        const NO_RECORD: Error = Error::Invalid {
+            what: "record",
+            reason: "the snapshot was not written as records here",
+        };
+        let (mut prefix, mut filled) = ([0; MAX_VARINT], 0);
+        while filled == 0 || (prefix[filled - 1] >= 0x80 && filled < MAX_VARINT) {
+            match self.read(&mut prefix[filled..=filled])? {
+                0 if filled == 0 => return Ok(None),
+                0 => return Err(NO_RECORD),
+                _ => filled += 1,
+            }
+        }
+        let len = Reader(&prefix).varint().map_err(|_| NO_RECORD)?;
+        limits::check("a snapshot record's size", len, limits::SNAPSHOT_RECORD_BYTES)?;
+        let mut record = Vec::with_capacity(len.min(limits::SNAPSHOT_CHUNK_BYTES) as usize);
+        self.by_ref().take(len).read_to_end(&mut record)?;
+        if record.len() as u64 == len { Ok(Some(record)) } else { Err(NO_RECORD) }
+    }
+}
+
+impl BufRead for SnapshotReader {
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        while self.consumed == self.chunk.len() && !self.stream.ended {
+            self.chunk.clear();
+            self.consumed = 0;
+            self.parts.read(self.stream.offset, |bytes| {
+                if let Part::Chunk(state) = self.stream.accept(bytes)? {
+                    self.chunk.extend_from_slice(&state);
+                }
+                Ok(())
+            })?;
+        }
+        Ok(&self.chunk[self.consumed..])
+    }
+
+    fn consume(&mut self, amount: usize) {
+        self.consumed = self.chunk.len().min(self.consumed + amount);
+    }
+}
+
+impl Read for SnapshotReader {
+    fn read(&mut self, buf: &mut [u8]) -> io::Result<usize> {
+        let len = self.fill_buf()?.read(buf)?;
+        self.consume(len);
+        Ok(len)
+    }
+}

@@ -1,0 +1,39 @@
+//! The rate limit that all snapshot work of a store shares.
+
+use std::time::{Duration, Instant};
+
+use crate::sync::{Mutex, thread};
+
+/// How much unused time is kept as credit. A sender that is woken only by ticks needs a tick's worth.
+const BURST: Duration = Duration::from_millis(200);
+
+#[derive(Debug)]
+pub struct Throttle {
+    bytes_per_second: Option<u64>,
+    /// When the bytes so far will have been paid for.
+    paid_at: Mutex<Instant>,
+}
+
+impl Throttle {
+    pub fn new(bytes_per_second: Option<u64>) -> Self {
+        Throttle { bytes_per_second, paid_at: Mutex::new(Instant::now()) }
+    }
+
+    pub fn charge(&self, bytes: usize) {
+        let Some(rate) = self.bytes_per_second else { return };
+        let now = Instant::now();
+        let mut paid_at = self.paid_at.lock();
+        *paid_at = (*paid_at).max(now.checked_sub(BURST).unwrap_or(now))
+            + Duration::from_secs_f64(bytes as f64 / rate as f64);
+    }
+
+    /// How long the next bytes must wait, if at all.
+    pub fn delay(&self) -> Option<Duration> {
+        self.bytes_per_second?;
+        self.paid_at.lock().checked_duration_since(Instant::now())
+    }
+
+    pub fn wait(&self) {
+        self.delay().into_iter().for_each(thread::sleep);
+    }
+}

@@ -1,0 +1,93 @@
+//! One group's part of the state.
+
+use std::sync::Arc;
+
+use crate::format::membership::Membership;
+use crate::format::record::{Change, SnapshotInfo};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct GroupState {
+    pub epoch: u64,
+    pub provisional: bool,
+    pub term: u64,
+    pub vote: u64,
+    /// In the state file this is only a floor: blocks carry later commits.
+    pub commit: u64,
+    pub applied: u64,
+    /// The entry before the log's first, and its term.
+    pub compacted: u64,
+    pub compacted_term: u64,
+    /// By index, from the one in force at `compacted`.
+    pub memberships: Vec<(u64, Arc<Membership>)>,
+    /// Oldest first.
+    pub snapshots: Vec<SnapshotInfo>,
+    pub metadata: Arc<[u8]>,
+}
+
+impl GroupState {
+    pub fn apply(&mut self, change: &Change) {
+        match *change {
+            Change::Create | Change::Remove => {}
+            Change::Epoch(epoch) => self.epoch = epoch,
+            Change::Provisional(provisional) => self.provisional = provisional,
+            Change::Vote { term, vote } => (self.term, self.vote) = (term, vote),
+            Change::Commit(index) => self.commit = index,
+            Change::Applied(index) => self.applied = index,
+            Change::Compact { index, term } => {
+                (self.compacted, self.compacted_term) = (index, term);
+                self.memberships.drain(..self.memberships_through(index).saturating_sub(1));
+            }
+            Change::Membership { index, ref membership } => {
+                self.memberships.truncate(self.memberships.partition_point(|(at, _)| *at < index));
+                self.memberships.push((index, membership.clone()));
+            }
+            Change::AddSnapshot(info) => {
+                self.snapshots.reserve_exact(1);
+                self.snapshots.push(info);
+            }
+            Change::DropSnapshot { file } => self.snapshots.retain(|info| info.file != file),
+            Change::Metadata(ref bytes) => self.metadata = bytes.clone(),
+        }
+    }
+
+    /// The fewest changes that add up to this state.
+    pub fn changes(&self) -> impl Iterator<Item = Change> {
+        let memberships = self.memberships.iter().cloned();
+        [
+            Change::Create,
+            Change::Epoch(self.epoch),
+            Change::Vote { term: self.term, vote: self.vote },
+            Change::Commit(self.commit),
+            Change::Applied(self.applied),
+            Change::Compact { index: self.compacted, term: self.compacted_term },
+        ]
+        .into_iter()
+        .chain(self.provisional.then_some(Change::Provisional(true)))
+        .chain(memberships.map(|(index, membership)| Change::Membership { index, membership }))
+        .chain(self.snapshots.iter().copied().map(Change::AddSnapshot))
+        .chain((!self.metadata.is_empty()).then(|| Change::Metadata(self.metadata.clone())))
+    }
+
+    fn memberships_through(&self, index: u64) -> usize {
+        self.memberships.partition_point(|(at, _)| *at <= index)
+    }
+
+    /// The membership in force once `index` is applied.
+    pub fn membership_at(&self, index: u64) -> Option<&Arc<Membership>> {
+        Some(&self.memberships[self.memberships_through(index).checked_sub(1)?].1)
+    }
+
+    pub fn snapshot(&self) -> Option<&SnapshotInfo> {
+        self.snapshots.last()
+    }
+
+    /// The index of the newest snapshot, or 0.
+    pub fn snapshot_index(&self) -> u64 {
+        self.snapshot().map_or(0, |info| info.index)
+    }
+
+    /// The highest index that the application can get back to without the log.
+    pub fn recovery_point(&self) -> u64 {
+        self.applied.max(self.snapshot_index())
+    }
+}

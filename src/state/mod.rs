@@ -1,0 +1,109 @@
+//! Hard state and metadata: everything that a store knows apart from entries and snapshots.
+
+mod file;
+mod group;
+mod reading;
+
+use std::collections::BTreeMap;
+
+pub use file::StateFile;
+pub use group::GroupState;
+pub use reading::{Reading, choose};
+
+use crate::error::{Identity, Quarantine};
+use crate::format::frame::Salt;
+use crate::format::record::{Change, Record};
+use crate::format::{Decoded, Malformed, ensure};
+
+/// The sum of the state file's records.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct State {
+    /// The store's random id, which is in the header of each of its files.
+    pub store: u64,
+    pub identity: Option<Identity>,
+    pub quarantine: Option<Quarantine>,
+    pub groups: BTreeMap<u64, GroupState>,
+    /// The segments that must exist. Sealed ones come first.
+    pub segments: BTreeMap<u64, SegmentState>,
+    pub next_segment: u64,
+    /// Epochs are counted over the whole store, so that a group created again gets a new one.
+    pub next_epoch: u64,
+    /// The last frame of the last segment ever sealed.
+    pub sealed_frame: u64,
+    pub durable_frame: u64,
+    /// After a clean close, where the frames of the unsealed segment end.
+    pub closed: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SegmentState {
+    pub salt: Salt,
+    /// Once it is sealed, where its frames end.
+    pub end: Option<u32>,
+}
+
+impl State {
+    /// A store with nothing in it.
+    pub fn new(store: u64, identity: Option<Identity>) -> Self {
+        State { store, identity, next_segment: 1, closed: Some(0), ..State::default() }
+    }
+
+    pub fn apply(&mut self, record: &Record) -> Decoded<()> {
+        const NO_SEGMENT: Malformed = Malformed("a record names an unknown segment");
+        const NO_GROUP: Malformed = Malformed("a record names an unknown group");
+        match *record {
+            Record::Identity(identity) => self.identity = Some(identity),
+            Record::Quarantine(reason) => self.quarantine = reason,
+            Record::Counters { next_segment, next_epoch, sealed_frame } => {
+                self.next_segment = self.next_segment.max(next_segment);
+                self.next_epoch = self.next_epoch.max(next_epoch);
+                self.sealed_frame = sealed_frame;
+            }
+            Record::Durable { frame } => self.durable_frame = frame,
+            Record::Opened => self.closed = None,
+            Record::Closed { end } => self.closed = Some(end),
+            Record::SegmentAdded { number, salt } => {
+                ensure(number >= self.next_segment, "a segment's number is used twice")?;
+                self.segments.insert(number, SegmentState { salt, end: None });
+                self.next_segment = number + 1;
+            }
+            Record::SegmentSealed { number, end, frame } => {
+                self.segments.get_mut(&number).ok_or(NO_SEGMENT)?.end = Some(end);
+                self.sealed_frame = frame;
+            }
+            Record::SegmentFreed { number } => {
+                _ = self.segments.remove(&number).ok_or(NO_SEGMENT)?
+            }
+            Record::Group(id, Change::Create) => _ = self.groups.insert(id, GroupState::default()),
+            Record::Group(id, Change::Remove) => _ = self.groups.remove(&id).ok_or(NO_GROUP)?,
+            Record::Group(id, ref change) => {
+                self.groups.get_mut(&id).ok_or(NO_GROUP)?.apply(change);
+                if let Change::Epoch(epoch) = change {
+                    self.next_epoch = self.next_epoch.max(epoch + 1);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The fewest records that add up to this state.
+    pub fn records(&self) -> impl Iterator<Item = Record> {
+        let State { next_segment, next_epoch, sealed_frame, .. } = *self;
+        let segments = self.segments.iter().flat_map(move |(&number, segment)| {
+            let sealed = |end| Record::SegmentSealed { number, end, frame: sealed_frame };
+            [Record::SegmentAdded { number, salt: segment.salt }]
+                .into_iter()
+                .chain(segment.end.map(sealed))
+        });
+        let groups = self
+            .groups
+            .iter()
+            .flat_map(|(&id, group)| group.changes().map(move |change| Record::Group(id, change)));
+        segments.chain(groups).chain(self.identity.map(Record::Identity)).chain([
+            Record::Quarantine(self.quarantine),
+            Record::Counters { next_segment, next_epoch, sealed_frame },
+            Record::Durable { frame: self.durable_frame },
+            self.closed.map_or(Record::Opened, |end| Record::Closed { end }),
+        ])
+    }
+}

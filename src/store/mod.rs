@@ -1,0 +1,172 @@
+//! The public handles: a [`Store`] is a directory, and a [`DiskStorage`] is one group in it.
+
+mod batch;
+mod import;
+mod incoming;
+mod open;
+mod outgoing;
+mod pending;
+mod raft_storage;
+mod snapshots;
+mod storage;
+mod writer;
+
+use std::path::Path;
+use std::sync::Arc;
+
+pub use batch::Batch;
+pub use import::Import;
+pub use incoming::IncomingSnapshot;
+pub use outgoing::OutgoingSnapshot;
+pub use pending::Pending;
+pub use snapshots::Restart;
+pub use storage::DiskStorage;
+pub use writer::SnapshotWriter;
+
+use crate::engine::Engine;
+use crate::error::{Error, Result};
+use crate::format::record::Change;
+use crate::log::Group;
+use crate::options::Options;
+use crate::recovery::RecoveryReport;
+use crate::stats::Stats;
+
+/// A directory of Raft groups that share one log, one flush, and one set of threads and buffers.
+///
+/// With a single group you need only [`DiskStorage`]. The store closes when the last clone of it,
+/// and the last handle on any of its groups, is dropped.
+///
+/// ```
+/// # let dir = tempfile::tempdir()?;
+/// let store = raft_disk::Store::create(dir.path())?;
+/// for shard in 1..=3 {
+///     store.create_group(shard)?.bootstrap((vec![1, 2, 3], vec![]))?;
+/// }
+/// store.remove_group(2)?;
+/// assert_eq!(store.groups(), [1, 3]);
+/// # Ok::<(), raft_disk::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Store(Arc<Owner>);
+
+/// The store's own threads share the engine too, so closing hangs on this instead.
+struct Owner(Arc<Engine>);
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}
+
+impl std::fmt::Debug for Store {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Store").field(&self.engine().dir.path()).finish()
+    }
+}
+
+/// How much of the log a group holds on to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct GroupUsage {
+    /// The group's id.
+    pub group: u64,
+    /// Its entries that are not compacted.
+    pub entries: u64,
+    /// About how much disk they take.
+    pub bytes: u64,
+}
+
+impl Store {
+    /// Creates a store with no group, in a directory that is missing or empty.
+    pub fn create(dir: impl AsRef<Path>) -> Result<Self> {
+        Options::new().create_store(dir)
+    }
+
+    /// Opens a store that exists.
+    pub fn open(dir: impl AsRef<Path>) -> Result<Self> {
+        Options::new().open_store(dir)
+    }
+
+    pub(crate) fn engine(&self) -> &Arc<Engine> {
+        &self.0.0
+    }
+
+    fn handle(&self, group: Arc<Group>) -> DiskStorage {
+        DiskStorage { store: self.clone(), group }
+    }
+
+    /// Creates an empty group, durably. It sees nothing of an earlier group with the same id.
+    pub fn create_group(&self, id: u64) -> Result<DiskStorage> {
+        let mut batch = self.batch();
+        let storage = batch.create_group(id)?;
+        batch.finish()?;
+        Ok(storage)
+    }
+
+    /// A handle on a group that exists.
+    pub fn group(&self, id: u64) -> Result<DiskStorage> {
+        let group = self.engine().core.lock().groups.get(&id).cloned();
+        let group = group.filter(|group| !group.lock().state.provisional);
+        Ok(self.handle(group.ok_or(Error::NoSuchGroup { group: id })?))
+    }
+
+    /// The ids of all groups, in order.
+    pub fn groups(&self) -> Vec<u64> {
+        let groups = self.engine().groups().into_iter();
+        groups.filter(|group| !group.lock().state.provisional).map(|group| group.id).collect()
+    }
+
+    /// Removes a group with its log, vote and snapshots, durably and all at once. Its handles fail
+    /// from then on, so drop its `RawNode` first.
+    pub fn remove_group(&self, id: u64) -> Result<()> {
+        self.group(id)?.change(|_| Ok(vec![Change::Remove].into()))
+    }
+
+    /// Starts a set of writes, to any groups, that share their flushes.
+    pub fn batch(&self) -> Batch<'_> {
+        Batch::new(self)
+    }
+
+    /// The groups that keep old segments alive, those that hold most first. Compacting them gives
+    /// space back, and saves the store from moving their entries.
+    pub fn groups_to_compact(&self) -> Vec<GroupUsage> {
+        // The newest sealed segment is not old: even busy groups have entries there.
+        let recent = self.engine().core.lock().tail.sealed.keys().next_back().copied().unwrap_or(0);
+        let mut holders = Vec::new();
+        for group in self.engine().groups() {
+            let log = group.lock();
+            if !log.state.provisional && log.spans.iter().any(|span| span.segment.number < recent) {
+                let entries = log.last - log.state.compacted;
+                holders.push(GroupUsage {
+                    group: group.id,
+                    entries,
+                    bytes: log.spans.bytes_from(0),
+                });
+            }
+        }
+        holders.sort_by_key(|usage| std::cmp::Reverse(usage.bytes));
+        holders
+    }
+
+    /// Makes all that any group has submitted durable, commit indexes included.
+    pub fn sync(&self) -> Result<()> {
+        self.engine().sync()
+    }
+
+    /// What opening the store found and did.
+    pub fn recovery(&self) -> &RecoveryReport {
+        &self.engine().report
+    }
+
+    /// The store's figures since it was opened.
+    pub fn stats(&self) -> Stats {
+        self.engine().measure()
+    }
+
+    /// Does a little of the work that the store's threads would, and tells whether there was any.
+    /// For a store opened with [`Options::without_threads`].
+    #[cfg(feature = "testing")]
+    pub fn run_background(&self) -> bool {
+        self.engine().run_background()
+    }
+}

@@ -1,0 +1,248 @@
+//! A snapshot on its way to another node.
+
+use std::io::{self, BufRead, Read};
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, SyncSender, TryRecvError};
+use std::task::{Poll, Waker};
+
+use bytes::{Buf, Bytes};
+use raft::eraftpb::Snapshot;
+
+use super::DiskStorage;
+use crate::disk::Name;
+use crate::error::{Error, Result};
+use crate::format::record::SnapshotInfo;
+use crate::format::snapshot::{Header, check_part};
+use crate::snapshot::{Offer, Parts};
+use crate::sync::Mutex;
+
+/// How far a live snapshot's writer may run ahead of its reader.
+const PIPE_BYTES: u64 = 2 << 20;
+
+/// The stream of a snapshot, to be copied into an [`IncomingSnapshot`](crate::IncomingSnapshot) on
+/// another node. Each part is verified as it is read.
+///
+/// While this exists the snapshot stays on disk, and the log after it is kept from compaction up to
+/// [`Options::pinned_log_bytes`](crate::Options::pinned_log_bytes). Keep it until the follower has
+/// caught up, and it will not need a second one.
+#[derive(Debug)]
+pub struct OutgoingSnapshot {
+    storage: DiskStorage,
+    header: Header,
+    source: Source,
+    /// Where the next part begins, and what is left of the one before.
+    offset: u64,
+    unread: Bytes,
+    pin: Arc<u64>,
+}
+
+#[derive(Debug)]
+enum Source {
+    File {
+        parts: Box<Parts>,
+        info: SnapshotInfo,
+        checksum: u32,
+        _held: Arc<Name>,
+    },
+    /// An empty part ends the stream.
+    Live {
+        parts: Mutex<Receiver<Bytes>>,
+        waker: Arc<Mutex<Option<Waker>>>,
+        ended: bool,
+        _offer: Arc<Offer>,
+    },
+}
+
+/// The writing end of a live snapshot.
+#[derive(Debug)]
+pub(super) struct Pipe {
+    parts: SyncSender<Bytes>,
+    waker: Arc<Mutex<Option<Waker>>>,
+}
+
+impl Pipe {
+    pub fn send(&self, part: Bytes) -> Result<()> {
+        let gone = |_| Error::Invalid { what: "snapshot", reason: "its transfer was given up" };
+        self.parts.send(part).map_err(gone)?;
+        let waker = self.waker.lock().take();
+        waker.into_iter().for_each(Waker::wake);
+        Ok(())
+    }
+
+    pub fn finish(self) -> Result<()> {
+        // The reader may well be gone: it has had the trailer.
+        let _ = self.send(Bytes::new());
+        Ok(())
+    }
+}
+
+pub(super) fn live(
+    storage: &DiskStorage,
+    offer: Arc<Offer>,
+    pin: Arc<u64>,
+) -> (Pipe, OutgoingSnapshot) {
+    let capacity = (PIPE_BYTES / storage.engine().options.snapshot_chunk_bytes).min(4096);
+    let (sender, receiver) = mpsc::sync_channel(capacity as usize);
+    let pipe = Pipe { parts: sender, waker: Arc::default() };
+    let header = offer.header.clone();
+    let source = Source::Live {
+        parts: Mutex::new(receiver),
+        waker: pipe.waker.clone(),
+        ended: false,
+        _offer: offer,
+    };
+    (
+        pipe,
+        OutgoingSnapshot {
+            storage: storage.clone(),
+            header,
+            source,
+            offset: 0,
+            unread: Bytes::new(),
+            pin,
+        },
+    )
+}
+
+impl DiskStorage {
+    /// Opens the body of the snapshot in a `MsgSnapshot` that raft wants sent.
+    ///
+    /// Send the body, then the message, then call `RawNode::report_snapshot`. If a newer snapshot
+    /// has replaced this one meanwhile, the error is [`Error::SnapshotMissing`]: report a failure,
+    /// and raft asks again.
+    pub fn send_snapshot(&self, snapshot: &Snapshot) -> Result<OutgoingSnapshot> {
+        let missing = || Error::SnapshotMissing { index: snapshot.get_metadata().index };
+        let (header, _) = Header::described_by(snapshot).map_err(|_| missing())?;
+        let mut log = self.group.lock_existing()?;
+        let info =
+            *log.state.snapshots.iter().rfind(|info| info.id == header.id).ok_or_else(missing)?;
+        let (held, pin) = (log.snapshots.file(self.group.id, &info), log.snapshots.pin(info.index));
+        drop(log);
+        let parts = Parts::open(&self.engine().dir, *held, &info)
+            .inspect_err(|error| self.note_damage(error, &info))?;
+        let source = Source::File { parts: Box::new(parts), info, checksum: 0, _held: held };
+        Ok(OutgoingSnapshot {
+            storage: self.clone(),
+            header,
+            source,
+            offset: 0,
+            unread: Bytes::new(),
+            pin,
+        })
+    }
+
+    /// Has raft ask for a new snapshot, where it would send the damaged one for ever.
+    fn note_damage(&self, error: &Error, info: &SnapshotInfo) {
+        if let Error::Damaged(_) = error {
+            self.group.lock().snapshots.damaged = Some(info.file);
+        }
+    }
+}
+
+impl OutgoingSnapshot {
+    /// Whether this is the body of `snapshot`.
+    pub fn is_body_of(&self, snapshot: &Snapshot) -> bool {
+        Header::described_by(snapshot).is_ok_and(|(header, _)| header == self.header)
+    }
+
+    /// How much of the stream has been read.
+    pub fn offset(&self) -> u64 {
+        self.offset - self.unread.len() as u64
+    }
+
+    /// The length of the whole stream, unless it is still being written.
+    pub fn size(&self) -> Option<u64> {
+        match &self.source {
+            Source::File { info, .. } => Some(info.len),
+            Source::Live { ended, .. } => ended.then_some(self.offset),
+        }
+    }
+
+    /// Goes on from the receiver's [`offset`](crate::IncomingSnapshot::offset). A live snapshot
+    /// cannot go back: begin another.
+    pub fn resume_at(&mut self, offset: u64) -> Result<()> {
+        let refused = |reason| Err(Error::BadSnapshotStream { offset, reason });
+        let current = self.offset();
+        match &mut self.source {
+            Source::File { info, .. } if offset > info.len => {
+                refused("the snapshot is shorter than that")
+            }
+            Source::File { parts, checksum, .. } => {
+                *checksum = parts.checksum_before(offset)?;
+                (self.offset, self.unread) = (offset, Bytes::new());
+                Ok(())
+            }
+            Source::Live { .. } if offset == current => Ok(()),
+            Source::Live { .. } => refused("a live snapshot cannot be read again"),
+        }
+    }
+
+    /// Lets go of the snapshot, and returns what keeps the log after it.
+    pub(crate) fn into_pin(self) -> Arc<u64> {
+        self.pin
+    }
+
+    /// The next whole part, or `None` at the end. With a waker it never blocks; only a live
+    /// snapshot's writer wakes it, not the rate limit.
+    pub(crate) fn next_part(&mut self, waker: Option<&Waker>) -> Poll<Result<Option<Bytes>>> {
+        let engine = self.storage.engine();
+        match waker {
+            Some(_) if engine.throttle.delay().is_some() => return Poll::Pending,
+            Some(_) => {}
+            None => engine.throttle.wait(),
+        }
+        let part = match &mut self.source {
+            Source::File { info, .. } if self.offset >= info.len => Bytes::new(),
+            Source::File { parts, info, checksum, .. } => {
+                let read = parts.read(self.offset, |part| {
+                    *checksum = check_part(*checksum, part)?.0;
+                    Ok(Bytes::copy_from_slice(part))
+                });
+                read.inspect_err(|error| self.storage.note_damage(error, info))?
+            }
+            Source::Live { ended: true, .. } => Bytes::new(),
+            Source::Live { parts, waker: slot, ended, .. } => {
+                *slot.lock() = waker.cloned();
+                let received = match waker {
+                    Some(_) => parts.lock().try_recv(),
+                    None => parts.lock().recv().map_err(TryRecvError::from),
+                };
+                let part = match received {
+                    Err(TryRecvError::Empty) => return Poll::Pending,
+                    received => {
+                        received.map_err(|_| Error::SnapshotMissing { index: self.header.index })?
+                    }
+                };
+                *ended = part.is_empty();
+                part
+            }
+        };
+        self.offset += part.len() as u64;
+        engine.throttle.charge(part.len());
+        engine.dir.meters.snapshot_bytes_sent.add(part.len() as u64);
+        Poll::Ready(Ok(Some(part).filter(|part| !part.is_empty())))
+    }
+}
+
+impl BufRead for OutgoingSnapshot {
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        if self.unread.is_empty()
+            && let Poll::Ready(Some(part)) = self.next_part(None)?
+        {
+            self.unread = part;
+        }
+        Ok(&self.unread)
+    }
+
+    fn consume(&mut self, amount: usize) {
+        self.unread.advance(amount.min(self.unread.len()));
+    }
+}
+
+impl Read for OutgoingSnapshot {
+    fn read(&mut self, buf: &mut [u8]) -> io::Result<usize> {
+        let len = self.fill_buf()?.read(buf)?;
+        self.consume(len);
+        Ok(len)
+    }
+}

@@ -1,0 +1,234 @@
+//! Streaming a state machine into a snapshot.
+
+use std::io::{self, Write};
+use std::sync::Arc;
+
+use super::outgoing::{self, Pipe};
+use super::{DiskStorage, OutgoingSnapshot};
+use crate::disk::{Appender, Name, SnapshotName, Stage};
+use crate::error::{Error, Result};
+use crate::format::record::SnapshotInfo;
+use crate::format::snapshot::{Header, Stream};
+use crate::format::wire::put_varint;
+use crate::fs::Mode;
+use crate::limits;
+use crate::snapshot::{Offer, Request};
+
+/// The most that a part adds to its content.
+const PART_OVERHEAD: usize = 128;
+
+/// Takes a state machine's bytes or records, in a few chunks of memory however many there are.
+///
+/// It can move to another thread, and appends go on meanwhile. [`finish`](Self::finish) publishes
+/// the snapshot atomically; dropping it, or any failed write, leaves no trace.
+#[derive(Debug)]
+pub struct SnapshotWriter {
+    storage: DiskStorage,
+    header: Header,
+    stream: Stream,
+    chunk: Vec<u8>,
+    sink: Sink,
+    /// The file to remove, unless it comes to be published.
+    unfinished: Option<Name>,
+}
+
+#[derive(Debug)]
+enum Sink {
+    File(Appender, SnapshotName),
+    Follower(Pipe),
+    Failed,
+}
+
+const FAILED: Error = Error::Invalid { what: "snapshot", reason: "an earlier write to it failed" };
+
+impl DiskStorage {
+    /// Begins a snapshot of the state as of `index`, which has been applied.
+    ///
+    /// ```
+    /// # use std::io::{Read, Write};
+    /// # let dir = tempfile::tempdir()?;
+    /// # let storage = raft_disk::DiskStorage::create(dir.path())?;
+    /// # storage.bootstrap((vec![1], vec![]))?;
+    /// # let applied = 1;
+    /// let mut writer = storage.create_snapshot(applied)?;
+    /// writer.write_all(b"the state")?;
+    /// writer.finish()?;
+    /// storage.compact(applied + 1)?;
+    ///
+    /// let mut state = String::new();
+    /// storage.open_snapshot()?.expect("just made").read_to_string(&mut state)?;
+    /// assert_eq!(state, "the state");
+    /// # Ok::<(), raft_disk::Error>(())
+    /// ```
+    pub fn create_snapshot(&self, index: u64) -> Result<SnapshotWriter> {
+        let mut writer = self.begin_snapshot(index)?;
+        let dir = &self.engine().dir;
+        let name = SnapshotName { group: self.group.id, index, file: dir.random() };
+        let temporary = *writer.unfinished.insert(Name::Snapshot(name, Stage::Writing));
+        writer.start(Sink::File(Appender::new(dir.create(temporary, Mode::Write)?, 0)?, name))?;
+        Ok(writer)
+    }
+
+    /// Begins a snapshot that goes straight to node `to`, with no file here: for a state machine
+    /// that is durable by itself and has a view of its state as of `index`.
+    ///
+    /// Raft is given this snapshot for `to` while the [`OutgoingSnapshot`] exists. Use the writer on
+    /// another thread: it blocks until its bytes are read, and fails once nobody will read them.
+    pub fn stream_snapshot(
+        &self,
+        index: u64,
+        to: u64,
+    ) -> Result<(SnapshotWriter, OutgoingSnapshot)> {
+        let mut writer = self.begin_snapshot(index)?;
+        let offer = Arc::new(Offer { header: writer.header.clone(), to });
+        let mut log = self.group.lock();
+        log.snapshots.offers.retain(|offer| offer.strong_count() > 0);
+        log.snapshots.offers.push(Arc::downgrade(&offer));
+        log.snapshots.request = Request::None;
+        let pin = log.snapshots.pin(index);
+        drop(log);
+        let (pipe, outgoing) = outgoing::live(self, offer, pin);
+        writer.start(Sink::Follower(pipe))?;
+        Ok((writer, outgoing))
+    }
+
+    fn begin_snapshot(&self, index: u64) -> Result<SnapshotWriter> {
+        self.engine().dir.meters.snapshots_in_progress.add(1);
+        // From here on, its drop ends the request however the attempt ends.
+        let mut writer = SnapshotWriter {
+            storage: self.clone(),
+            header: Header::default(),
+            stream: Stream::default(),
+            chunk: Vec::new(),
+            sink: Sink::Failed,
+            unfinished: None,
+        };
+        let id = self.engine().dir.random();
+        writer.header = self.group.lock_existing()?.snapshot_header(id, index)?;
+        self.set_commit(index)?;
+        Ok(writer)
+    }
+}
+
+impl SnapshotWriter {
+    /// The index that the snapshot is of.
+    pub fn index(&self) -> u64 {
+        self.header.index
+    }
+
+    /// Writes a record that [`read_record`](crate::SnapshotReader::read_record) gives back whole.
+    pub fn write_record(&mut self, record: &[u8]) -> Result<()> {
+        let len = record.len() as u64;
+        limits::check("a snapshot record's size", len, limits::SNAPSHOT_RECORD_BYTES)?;
+        let mut prefix = Vec::new();
+        put_varint(&mut prefix, len);
+        self.write_all(&prefix)?;
+        Ok(self.write_all(record)?)
+    }
+
+    /// Ends the snapshot and makes it the group's newest, durably. It drops no entry:
+    /// [`compact`](DiskStorage::compact) does.
+    ///
+    /// If an installed or a later snapshot has overtaken it, it is discarded with
+    /// [`Error::SnapshotOutOfDate`].
+    pub fn finish(mut self) -> Result<()> {
+        self.put_buffered()?;
+        self.put(PART_OVERHEAD, Stream::put_trailer)?;
+        let (file, name) = match std::mem::replace(&mut self.sink, Sink::Failed) {
+            Sink::File(file, name) => (file, name),
+            Sink::Follower(pipe) => return pipe.finish(),
+            Sink::Failed => return Err(FAILED),
+        };
+        let dir = &self.storage.engine().dir;
+        file.finish()?;
+        dir.rename(Name::Snapshot(name, Stage::Writing), dir, Name::Snapshot(name, Stage::Whole))?;
+        self.unfinished = Some(Name::Snapshot(name, Stage::Whole));
+        dir.sync()?;
+        let Header { id, index, term, .. } = self.header;
+        let info = SnapshotInfo { id, file: name.file, index, term, len: self.stream.offset };
+        let ticket = self.storage.queue(|rules| rules.publish(&self.header, info))?;
+        // Even if the wait fails, the record may have reached the disk.
+        self.unfinished = None;
+        self.storage.engine().wait(ticket)
+    }
+
+    fn start(&mut self, sink: Sink) -> Result<()> {
+        self.sink = sink;
+        let header = self.header.clone();
+        let ids: usize = header.membership.lists.iter().map(Vec::len).sum();
+        self.put(PART_OVERHEAD + 10 * ids, |stream, out| stream.put_header(out, &header))
+    }
+
+    fn put_buffered(&mut self) -> Result<()> {
+        let mut chunk = std::mem::take(&mut self.chunk);
+        if !chunk.is_empty() {
+            self.put_chunk(&chunk)?;
+        }
+        chunk.clear();
+        self.chunk = chunk;
+        Ok(())
+    }
+
+    fn put_chunk(&mut self, state: &[u8]) -> Result<()> {
+        let compress = self.storage.engine().options.compress_snapshots;
+        self.put(PART_OVERHEAD + state.len(), |stream, out| {
+            stream.put_chunk(out, state, compress)
+        })?;
+        self.storage.engine().dir.meters.snapshot_bytes_written.add(state.len() as u64);
+        Ok(())
+    }
+
+    fn put(&mut self, room: usize, encode: impl FnOnce(&mut Stream, &mut Vec<u8>)) -> Result<()> {
+        let written = match &mut self.sink {
+            Sink::File(file, _) => {
+                let throttle = &self.storage.engine().throttle;
+                throttle.wait();
+                throttle.charge(room);
+                file.append(room, |out| encode(&mut self.stream, out))
+            }
+            Sink::Follower(pipe) => {
+                let mut part = Vec::with_capacity(room);
+                encode(&mut self.stream, &mut part);
+                pipe.send(part.into())
+            }
+            Sink::Failed => Err(FAILED),
+        };
+        written.inspect_err(|_| self.sink = Sink::Failed)
+    }
+}
+
+impl Write for SnapshotWriter {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let chunk_len = self.storage.engine().options.snapshot_chunk_bytes as usize;
+        let taken = &bytes[..bytes.len().min(chunk_len - self.chunk.len())];
+        if taken.len() == chunk_len {
+            self.put_chunk(taken)?;
+        } else {
+            self.chunk.extend_from_slice(taken);
+            if self.chunk.len() == chunk_len {
+                self.put_buffered()?;
+            }
+        }
+        Ok(taken.len())
+    }
+
+    /// Does nothing: only [`finish`](Self::finish) makes anything durable.
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Drop for SnapshotWriter {
+    fn drop(&mut self) {
+        let engine = self.storage.engine();
+        engine.dir.meters.snapshots_in_progress.add(-1);
+        self.sink = Sink::Failed;
+        if let Some(name) = self.unfinished.filter(|&name| engine.dir.remove(name).is_err()) {
+            engine.discard(name);
+        }
+        let request = &mut self.storage.group.lock().snapshots.request;
+        if *request == Request::Taken {
+            *request = Request::None;
+        }
+    }
+}
