@@ -27,10 +27,13 @@ mod engine;
 
 mod store;
 
+mod node;
+
 #[cfg(feature = "testing")]
 pub mod testing;
 
 pub use error::{Damage, Error, Identity, Quarantine, Result};
+pub use node::{Node, NodeOptions, StateMachine, TransferProgress, Transfers, View};
 pub use options::Options;
 pub use recovery::RecoveryReport;
 pub use snapshot::{SnapshotReader, SnapshotRequest};

@@ -3,11 +3,13 @@
 //! No decoder here panics, or allocates more than its input justifies, whatever the bytes.
 
 pub mod block;
+pub mod conf_change;
 pub mod entry;
 pub mod frame;
 pub mod header;
 pub mod index;
 pub mod membership;
+pub mod packet;
 pub mod record;
 pub mod snapshot;
 pub mod wire;

@@ -60,7 +60,7 @@ impl Drop for Owner {
 
 impl std::fmt::Debug for Store {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_tuple("Store").field(&self.engine().dir.path()).finish()
+        f.debug_tuple("Store").field(&self.path()).finish()
     }
 }
 
@@ -85,6 +85,11 @@ impl Store {
     /// Opens a store that exists.
     pub fn open(dir: impl AsRef<Path>) -> Result<Self> {
         Options::new().open_store(dir)
+    }
+
+    /// The store's directory.
+    pub fn path(&self) -> &Path {
+        self.engine().dir.path()
     }
 
     pub(crate) fn engine(&self) -> &Arc<Engine> {

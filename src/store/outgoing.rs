@@ -33,7 +33,7 @@ pub struct OutgoingSnapshot {
     /// Where the next part begins, and what is left of the one before.
     offset: u64,
     unread: Bytes,
-    pin: Arc<u64>,
+    _pin: Arc<u64>,
 }
 
 #[derive(Debug)]
@@ -99,7 +99,7 @@ pub(super) fn live(
             source,
             offset: 0,
             unread: Bytes::new(),
-            pin,
+            _pin: pin,
         },
     )
 }
@@ -127,7 +127,7 @@ impl DiskStorage {
             source,
             offset: 0,
             unread: Bytes::new(),
-            pin,
+            _pin: pin,
         })
     }
 
@@ -175,11 +175,6 @@ impl OutgoingSnapshot {
             Source::Live { .. } if offset == current => Ok(()),
             Source::Live { .. } => refused("a live snapshot cannot be read again"),
         }
-    }
-
-    /// Lets go of the snapshot, and returns what keeps the log after it.
-    pub(crate) fn into_pin(self) -> Arc<u64> {
-        self.pin
     }
 
     /// The next whole part, or `None` at the end. With a waker it never blocks; only a live
