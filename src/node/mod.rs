@@ -35,6 +35,7 @@ pub struct Node<M> {
     raw: RawNode<DiskStorage>,
     storage: DiskStorage,
     machine: M,
+    logger: Logger,
     applied: u64,
     unfinished: VecDeque<Unfinished>,
     /// The term and vote that are known to be durable.
@@ -88,16 +89,12 @@ impl<M: StateMachine> Node<M> {
         }
         let raw = RawNode::new(&config, storage.clone(), logger)?;
         Ok(Node {
-            compactor: Compactor::new(
-                storage.clone(),
-                options,
-                raw.raft.logger().clone(),
-                restart.applied,
-            ),
+            compactor: Compactor::new(storage.clone(), options, logger.clone(), restart.applied),
             durable_vote: (raw.raft.term, raw.raft.vote),
             raw,
             storage,
             machine,
+            logger: logger.clone(),
             applied: restart.applied,
             unfinished: VecDeque::new(),
             reads: Vec::new(),
@@ -300,7 +297,7 @@ impl<M: StateMachine> Node<M> {
                         self.machine.membership_changed(entry.index, &change, &membership)?;
                     }
                     _ => {
-                        warn!(self.raw.raft.logger(), "passed over a bad membership change"; "index" => entry.index)
+                        warn!(self.logger, "passed over a bad membership change"; "index" => entry.index)
                     }
                 }
             }

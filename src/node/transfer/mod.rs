@@ -162,7 +162,7 @@ impl Transfers {
                     raw.report_snapshot(to, SnapshotStatus::Finish);
                 }
                 Outcome::Failed(why) => {
-                    warn!(raw.raft.logger(), "a snapshot was not sent"; "to" => to, "reason" => why);
+                    warn!(raw.store().engine().options.logger, "a snapshot was not sent"; "to" => to, "reason" => why);
                     raw.report_snapshot(to, SnapshotStatus::Failure);
                 }
             }

@@ -50,7 +50,7 @@ impl Receiver {
             _ => self.consider(raw.store(), message),
         };
         reply.unwrap_or_else(|error| {
-            warn!(raw.raft.logger(), "a snapshot was not received"; "from" => message.from, "error" => %error);
+            warn!(raw.store().engine().options.logger, "a snapshot was not received"; "from" => message.from, "error" => %error);
             self.0.take_if(|session| session.id == packet.id);
             Some(Kind::Refused)
         })
