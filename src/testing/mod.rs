@@ -1,5 +1,7 @@
 //! Tools for testing an application, or this crate, against real failures.
 
+mod mem_storage;
 mod sim;
 
+pub use mem_storage::{MemStorage, MemStorageCore, MemStorageView};
 pub use sim::{CutStyle, Failure, Fault, Op, SimFileSystem, SimProcess, SimStats};
