@@ -281,7 +281,6 @@ impl<M: StateMachine> Node<M> {
         let pending = pending.unwrap_or_else(|| self.storage.store().batch().submit());
         self.unfinished.push_back(Unfinished { number: ready.number(), pending, vote, messages });
         self.raw.advance_append_async(ready);
-        self.raw.advance_apply_to(self.applied);
         Ok(())
     }
 
@@ -328,6 +327,8 @@ impl<M: StateMachine> Node<M> {
             self.raw.on_persist_ready(number);
             self.send_all(messages, send);
         }
+        // A restored snapshot is ahead of what raft counts as durable, until its Ready is reported.
+        self.raw.advance_apply_to(self.applied.min(self.raw.raft.raft_log.persisted));
         Ok(())
     }
 
