@@ -1,0 +1,75 @@
+//! raft-disk, through its public API.
+
+use std::ops::Range;
+use std::path::Path;
+
+use anyhow::Result;
+use raft::eraftpb::Entry;
+use raft::{GetEntriesContext, Storage};
+use raft_disk::{DiskStorage, Options, Store};
+
+use super::{Contender, Save};
+
+pub struct Disk {
+    store: Store,
+    pub groups: Vec<DiskStorage>,
+}
+
+impl Disk {
+    pub fn open(options: Options, dir: &Path, at_least: usize) -> Result<Self> {
+        let store = options.open_or_create_store(dir)?;
+        let existing = store.groups().into_iter().map(|id| store.group(id));
+        let mut groups = existing.collect::<Result<Vec<_>, _>>()?;
+        let mut batch = store.batch();
+        for id in groups.len()..at_least {
+            groups.push(batch.create_group(id as u64)?);
+            batch.bootstrap(&groups[id], (vec![1, 2, 3], vec![]))?;
+        }
+        batch.finish()?;
+        Ok(Disk { store, groups })
+    }
+}
+
+impl Contender for Disk {
+    fn save(&self, saves: &[Save]) -> Result<()> {
+        if let [Save { group, entries, state }] = saves {
+            return Ok(self.groups[*group].save(entries, Some(state))?);
+        }
+        let mut batch = self.store.batch();
+        for Save { group, entries, state } in saves {
+            batch.save(&self.groups[*group], entries, Some(state))?;
+        }
+        Ok(batch.finish()?)
+    }
+
+    fn pipeline(&self, saves: &[Save]) -> Result<()> {
+        // A group's newest write stands for all before it.
+        let mut newest = vec![None; self.groups.len()];
+        for Save { group, entries, state } in saves {
+            newest[*group] = Some(self.groups[*group].submit_save(entries, Some(state))?);
+        }
+        Ok(newest.iter().flatten().try_for_each(|pending| pending.wait())?)
+    }
+
+    fn compact(&self, cuts: &[(usize, u64)]) -> Result<()> {
+        let mut batch = self.store.batch();
+        for &(group, index) in cuts {
+            batch.mark_applied(&self.groups[group], index - 1)?;
+            batch.compact(&self.groups[group], index)?;
+        }
+        Ok(batch.finish()?)
+    }
+
+    fn next_index(&self, group: usize) -> u64 {
+        self.groups[group].last_index().expect("it comes from memory") + 1
+    }
+
+    fn entries(&self, group: usize, range: Range<u64>, max: Option<u64>) -> Result<Vec<Entry>> {
+        let blocking = GetEntriesContext::empty(false);
+        Ok(self.groups[group].entries(range.start, range.end, max, blocking)?)
+    }
+
+    fn term(&self, group: usize, index: u64) -> Result<u64> {
+        Ok(self.groups[group].term(index)?)
+    }
+}
