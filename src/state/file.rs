@@ -37,7 +37,7 @@ impl StateFile {
     /// Makes `dir` a store, atomically. Opening it adds the second copy.
     pub fn create(dir: &Dir, state: &State) -> Result<()> {
         dir.remove(Name::NewState)?;
-        Copy::blank(dir.create(Name::NewState, Mode::WriteDurable)?).fold(dir, state, 1)?;
+        Copy::blank(dir.create(Name::NewState, Mode::WriteDurable)?).rebuild(dir, state, 1)?;
         dir.rename(Name::NewState, dir, Name::State(0))?;
         dir.sync()
     }
@@ -65,7 +65,7 @@ impl StateFile {
         let mut copies = [open(0)?, open(1)?];
         dir.sync()?;
         for copy in [1 - chosen, chosen].into_iter().filter(|&copy| !is_current(copy)) {
-            copies[copy].fold(dir, &state, number)?;
+            copies[copy].rebuild(dir, &state, number)?;
         }
         Ok(StateFile { dir: dir.clone(), copies, state, number })
     }
@@ -81,14 +81,18 @@ impl StateFile {
         }
         self.number += 1;
         let mut update = encode(records);
-        for copy in &mut self.copies {
-            if copy.has_room(&update) {
-                copy.append(&mut update, self.number)?;
-            } else {
-                copy.fold(&self.dir, &self.state, self.number)?;
-            }
+        if self.copies.iter().all(|copy| copy.has_room(&update)) {
+            return self
+                .copies
+                .iter_mut()
+                .try_for_each(|copy| copy.append(&mut update, self.number));
         }
-        Ok(())
+        // Room in both comes first. A state that only one has room for could not be healed into
+        // the other, and the store would not open on a full disk.
+        let mut image = encode(self.state.records());
+        self.copies.iter_mut().try_for_each(|copy| copy.make_room(&image))?;
+        let mut copies = self.copies.iter_mut();
+        copies.try_for_each(|copy| copy.fold(&self.dir, self.state.store, &mut image, self.number))
     }
 }
 
@@ -124,8 +128,13 @@ impl Copy {
         Ok(())
     }
 
-    fn fold(&mut self, dir: &Dir, state: &State, number: u64) -> Result<()> {
+    fn rebuild(&mut self, dir: &Dir, state: &State, number: u64) -> Result<()> {
         let mut image = encode(state.records());
+        self.make_room(&image)?;
+        self.fold(dir, state.store, &mut image, number)
+    }
+
+    fn make_room(&mut self, image: &[u8]) -> Result<()> {
         let needed = FIRST_FRAME + image.len().next_multiple_of(PAGE) as u64;
         // Room for updates in proportion to the image keeps folding a constant share of the work.
         let wanted = LEAST_LEN.max(3 * needed);
@@ -137,11 +146,15 @@ impl Copy {
                 Err(error) => return Err(error),
             }
         }
+        Ok(())
+    }
+
+    fn fold(&mut self, dir: &Dir, store: u64, image: &mut AlignedBuf, number: u64) -> Result<()> {
         // The header goes first and alone. Under the old one, half an image could leave what
         // looks like a sound copy from before the last updates.
         (self.salt, self.end) = (Salt(dir.random()), FIRST_FRAME);
-        let header = Header::new(state.store, number, self.salt, self.len);
+        let header = Header::new(store, number, self.salt, self.len);
         self.file.write(&header.encode(Kind::State), 0)?;
-        self.append(&mut image, number)
+        self.append(image, number)
     }
 }

@@ -3,6 +3,7 @@
 //! `CRASH_STATES=1000000 cargo test --release --test crash -- --nocapture every_operation` is the
 //! long run. `CRASH_SEED` sets the first seed, which replays a failure.
 
+mod damage;
 mod workload;
 
 use std::panic::{catch_unwind, resume_unwind};

@@ -7,12 +7,12 @@ mod model;
 mod observe;
 mod reads;
 mod snapshots;
-mod world;
+pub mod world;
 mod writes;
 
 pub use dice::Dice;
 use raft_disk::Result;
-pub use world::World;
+use world::World;
 
 /// How hard a run is on the store.
 #[derive(Clone, Copy, Debug)]

@@ -142,23 +142,17 @@ impl World {
 
     /// Panics unless what was done to the disk explains `error`. Nothing excuses a report of damage.
     pub fn excuse(&mut self, error: &Error) {
-        fn is_explained(error: &Error, is_faulty: bool, is_cramped: bool) -> bool {
-            let cause = match error {
-                Error::Io { .. } => return is_faulty,
-                Error::NoSpace { .. } => return is_faulty || is_cramped,
-                Error::Stopped { cause } => Some(&**cause),
-                Error::Raft(raft::Error::Store(StorageError::Other(fault))) => {
-                    fault.source().and_then(|source| source.downcast_ref())
-                }
-                _ => None,
-            };
-            cause.is_some_and(|cause| is_explained(cause, is_faulty, is_cramped))
-        }
-        assert!(is_explained(error, self.is_faulty, self.is_cramped), "unexpected: {error}");
+        let is_explained = match root_cause(error) {
+            Error::Io { .. } => self.is_faulty,
+            Error::NoSpace { .. } => self.is_faulty || self.is_cramped,
+            _ => false,
+        };
+        assert!(is_explained, "unexpected: {error}");
         self.diary.push(format!("failed: {error}"));
     }
 
-    fn try_open(&mut self) -> Result<()> {
+    /// Opens the store, and panics if it reads back as anything that the model does not admit.
+    pub fn try_open(&mut self) -> Result<()> {
         let options = self.options(&self.sim);
         let store =
             if self.exists { options.open_store(DIR) } else { options.open_or_create_store(DIR) };
@@ -245,6 +239,16 @@ impl World {
         cuts_power
     }
 
+    /// The same model over a copy of the disk, with the store not yet opened.
+    pub fn continued_on(&mut self, fork: SimFileSystem, depth: u32) -> World {
+        let mut child =
+            World::on(fork, Dice::seeded(self.dice.seed()), Plan { depth, ..self.plan });
+        (child.options, child.exists) = (self.options.clone(), self.exists);
+        (child.histories, child.parcel) = (self.histories.clone(), self.parcel.clone());
+        child.is_cramped = self.is_cramped;
+        child
+    }
+
     /// Crashes the store at each operation since the last call, and checks what it recovers.
     pub fn examine_forks(&mut self) {
         let forks = std::mem::take(&mut *self.forks.lock().unwrap());
@@ -252,12 +256,8 @@ impl World {
             if !self.dice.one_in(self.plan.one_fork_in) {
                 continue;
             }
-            let mut dice = Dice::seeded(self.dice.seed());
-            let depth = if dice.one_in(24) { self.plan.depth - 1 } else { 0 };
-            let mut child = World::on(fork, dice, Plan { depth, ..self.plan });
-            (child.options, child.exists) = (self.options.clone(), self.exists);
-            (child.histories, child.parcel) = (self.histories.clone(), self.parcel.clone());
-            child.is_cramped = self.is_cramped;
+            let depth = if self.dice.one_in(24) { self.plan.depth - 1 } else { 0 };
+            let mut child = self.continued_on(fork, depth);
             child.live_after_crash();
             self.tally += child.tally;
         }
@@ -302,4 +302,16 @@ impl Drop for World {
             std::mem::forget((self.store.take(), self.draft.take()));
         }
     }
+}
+
+/// The error behind a stopped store, or behind one that went through raft.
+pub fn root_cause(error: &Error) -> &Error {
+    let cause = match error {
+        Error::Stopped { cause } => Some(&**cause),
+        Error::Raft(raft::Error::Store(StorageError::Other(fault))) => {
+            fault.source().and_then(|source| source.downcast_ref())
+        }
+        _ => None,
+    };
+    cause.map_or(error, root_cause)
 }
