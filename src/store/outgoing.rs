@@ -33,7 +33,7 @@ pub struct OutgoingSnapshot {
     /// Where the next part begins, and what is left of the one before.
     offset: u64,
     unread: Bytes,
-    _pin: Arc<u64>,
+    pub(crate) pin: Arc<u64>,
 }
 
 #[derive(Debug)]
@@ -99,7 +99,7 @@ pub(super) fn live(
             source,
             offset: 0,
             unread: Bytes::new(),
-            _pin: pin,
+            pin,
         },
     )
 }
@@ -127,7 +127,7 @@ impl DiskStorage {
             source,
             offset: 0,
             unread: Bytes::new(),
-            _pin: pin,
+            pin,
         })
     }
 

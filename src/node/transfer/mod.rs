@@ -156,7 +156,7 @@ impl Transfers {
             match sender.poll(PATIENCE * raw.raft.election_timeout(), waker, &mut send) {
                 Outcome::Running => _ = self.senders.insert(to, sender),
                 Outcome::Delivered => {
-                    let pin = raw.store().group.lock().snapshots.pin(sender.index());
+                    let pin = sender.pin.clone();
                     self.catching_up.insert(to, CatchUp { pin, goal: u64::MAX, idle_ticks: 0 });
                     send(sender.into_message());
                     raw.report_snapshot(to, SnapshotStatus::Finish);

@@ -1,6 +1,7 @@
 //! The sending side of one transfer.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::task::{Poll, Waker};
 
 use bytes::Bytes;
@@ -31,6 +32,8 @@ pub struct Sender {
     id: u64,
     /// The body, until there is an outcome.
     body: Result<OutgoingSnapshot, Outcome>,
+    /// Outlives the body, so that no compaction comes between the transfer and the catching up.
+    pub pin: Arc<u64>,
     /// The parts from `acked` on, of which the first `sent` are on their way.
     window: VecDeque<Bytes>,
     sent: usize,
@@ -51,6 +54,7 @@ impl Sender {
         Sender {
             id: Header::described_by(held.get_snapshot()).map_or(0, |(header, _)| header.id),
             held,
+            pin: body.as_ref().map_or_else(|_| Arc::default(), |body| body.pin.clone()),
             body: body.map_err(|error| Outcome::Failed(error.to_string())),
             window: VecDeque::new(),
             sent: 0,
