@@ -78,11 +78,14 @@ impl Shape {
     }
 
     /// For a mix, roughly its mean.
-    pub fn entry_bytes(self) -> u64 {
-        self.bytes.unwrap_or(3 << 10)
+    pub const fn entry_bytes(self) -> u64 {
+        match self.bytes {
+            Some(bytes) => bytes,
+            None => 3 << 10,
+        }
     }
 
-    pub fn save_bytes(self) -> u64 {
+    pub const fn save_bytes(self) -> u64 {
         self.count * self.entry_bytes()
     }
 

@@ -2,7 +2,7 @@
 //! contenders that took turns in one run.
 
 // `Entry::data` is `Bytes` under one codec and a `Vec` under the other.
-#![allow(clippy::useless_conversion, dead_code)]
+#![allow(clippy::useless_conversion)]
 
 mod chart;
 mod contenders;

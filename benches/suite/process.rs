@@ -1,6 +1,7 @@
 //! What Linux knows of a process and its files, and jobs that need a process to themselves.
 
 use std::fs::{self, File};
+use std::io::{self, BufReader};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
@@ -20,6 +21,18 @@ pub fn mib(bytes: u64) -> f64 {
 
 pub fn cpu_time() -> Duration {
     clock_gettime(ClockId::ProcessCPUTime).try_into().expect("processor time is not negative")
+}
+
+/// Returns once no thread of this process has had much to do for a while.
+pub fn wait_until_quiet() -> Result<()> {
+    for _ in 0..300 {
+        let before = cpu_time();
+        std::thread::sleep(Duration::from_millis(200));
+        if cpu_time() - before < Duration::from_millis(1) {
+            return Ok(());
+        }
+    }
+    bail!("background work has not ended after a minute")
 }
 
 pub fn resident_bytes() -> Result<u64> {
@@ -52,6 +65,13 @@ pub fn drop_from_page_cache(dir: &Path) -> Result<()> {
         file.sync_all()?;
         Ok(rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed)?)
     })
+}
+
+pub fn load_into_page_cache(dir: &Path) -> Result<()> {
+    for path in files(dir)? {
+        io::copy(&mut BufReader::with_capacity(MIB as usize, File::open(path)?), &mut io::sink())?;
+    }
+    Ok(())
 }
 
 /// Work for a fresh process, whose peak memory is then the work's own.

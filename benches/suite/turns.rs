@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use crate::process;
+use crate::process::{self, Outcome};
 
 /// What one contender did in all its turns.
 #[derive(Default)]
@@ -16,6 +16,8 @@ pub struct Sample {
     cpu: Duration,
     cpu_aside: Duration,
     pub latencies: Vec<Duration>,
+    /// The highest of its child processes.
+    pub peak_bytes: u64,
 }
 
 impl Sample {
@@ -31,6 +33,11 @@ impl Sample {
         self.work += work;
         self.busy += took;
         self.latencies.push(took);
+    }
+
+    pub fn add_child(&mut self, work: u64, outcome: &Outcome) {
+        self.add(work, outcome.took);
+        self.peak_bytes = self.peak_bytes.max(outcome.peak_bytes);
     }
 
     /// Times upkeep, which counts in the mean but is no call's latency.

@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::Result;
 use raft::eraftpb::Entry;
 use raft::{GetEntriesContext, Storage};
-use raft_disk::{DiskStorage, Options, Store};
+use raft_disk::{Batch, DiskStorage, Options, Pending, Store};
 
 use super::{Contender, Save};
 
@@ -28,6 +28,14 @@ impl Disk {
         batch.finish()?;
         Ok(Disk { store, groups })
     }
+
+    fn batch(&self, saves: &[Save]) -> raft_disk::Result<Batch<'_>> {
+        let mut batch = self.store.batch();
+        for Save { group, entries, state } in saves {
+            batch.save(&self.groups[*group], entries, Some(state))?;
+        }
+        Ok(batch)
+    }
 }
 
 impl Contender for Disk {
@@ -35,20 +43,22 @@ impl Contender for Disk {
         if let [Save { group, entries, state }] = saves {
             return Ok(self.groups[*group].save(entries, Some(state))?);
         }
-        let mut batch = self.store.batch();
-        for Save { group, entries, state } in saves {
-            batch.save(&self.groups[*group], entries, Some(state))?;
-        }
-        Ok(batch.finish()?)
+        Ok(self.batch(saves)?.finish()?)
     }
 
-    fn pipeline(&self, saves: &[Save]) -> Result<()> {
+    fn pipeline(&self, saves: &[Save], per_call: usize) -> Result<()> {
+        let submit = |saves: &[Save]| match saves {
+            [Save { group, entries, state }] => {
+                self.groups[*group].submit_save(entries, Some(state))
+            }
+            _ => self.batch(saves).map(Batch::submit),
+        };
         // A group's newest write stands for all before it.
         let mut newest = vec![None; self.groups.len()];
-        for Save { group, entries, state } in saves {
-            newest[*group] = Some(self.groups[*group].submit_save(entries, Some(state))?);
+        for call in saves.chunks(per_call) {
+            newest[call[0].group] = Some(submit(call)?);
         }
-        Ok(newest.iter().flatten().try_for_each(|pending| pending.wait())?)
+        Ok(newest.iter().flatten().try_for_each(Pending::wait)?)
     }
 
     fn compact(&self, cuts: &[(usize, u64)]) -> Result<()> {

@@ -45,9 +45,9 @@ pub trait Contender: Send + Sync {
     /// Stores all the saves with one flush. They are durable on return.
     fn save(&self, saves: &[Save]) -> Result<()>;
 
-    /// Stores the saves one by one without waiting, then waits for all. A store that cannot has
-    /// them batched by hand, 64 at a time.
-    fn pipeline(&self, saves: &[Save]) -> Result<()> {
+    /// Hands over the saves, so many a call, and waits only at the end. A store that must wait for
+    /// each call has them batched by hand, 64 at a time.
+    fn pipeline(&self, saves: &[Save], _per_call: usize) -> Result<()> {
         saves.chunks(64).try_for_each(|batch| self.save(batch))
     }
 

@@ -1,8 +1,14 @@
 //! The rows, and what they share: a directory, a scale, and stores in their steady state.
 
+mod groups;
+mod reads;
+mod reopen;
 mod saves;
+mod shards;
+mod snapshots;
 
-use std::path::Path;
+use std::cell::OnceCell;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,9 +19,9 @@ use crate::contenders::{self, BUFFERED, Contender, LZ4, OURS, TUNED};
 use crate::load::{Shape, Writer};
 use crate::process::{Job, MIB};
 use crate::report::Table;
-use crate::turns::Turns;
+use crate::turns::{Sample, Turns};
 
-pub const JOBS: &[Job] = &[];
+pub const JOBS: &[Job] = &[reopen::JOB, reads::KILLED_WRITER, snapshots::JOB];
 
 /// After this much, each file that tuned raft-engine writes to is a reused one.
 const AGE_BYTES: u64 = 700 * MIB;
@@ -32,11 +38,15 @@ fn row(name: impl Into<String>, run: impl Fn(&Bench) -> Result<Table> + 'static)
 }
 
 pub fn all() -> Vec<Row> {
-    [saves::rows].iter().flat_map(|rows| rows()).collect()
+    [saves::rows, groups::rows, shards::rows, snapshots::rows, reads::rows]
+        .iter()
+        .flat_map(|rows| rows())
+        .collect()
 }
 
 pub struct Bench {
     scale: f64,
+    big_logs: OnceCell<Scratch>,
     root: TempDir,
 }
 
@@ -44,7 +54,7 @@ pub struct Bench {
 struct Scratch(TempDir);
 
 impl Scratch {
-    fn dir(&self, name: &str) -> Result<std::path::PathBuf> {
+    fn dir(&self, name: &str) -> Result<PathBuf> {
         let dir = self.0.path().join(name);
         std::fs::create_dir_all(&dir)?;
         Ok(dir)
@@ -59,7 +69,8 @@ impl Bench {
     pub fn new(dir: &Path, scale: f64) -> Result<Self> {
         ensure!(scale > 0.0 && scale <= 1000.0, "the scale must be above 0 and at most 1,000");
         let root = TempDir::with_prefix_in("raft-disk-bench-", dir);
-        Ok(Bench { scale, root: root.with_context(|| format!("cannot write in {dir:?}"))? })
+        let root = root.with_context(|| format!("cannot write in {dir:?}"))?;
+        Ok(Bench { scale, big_logs: OnceCell::new(), root })
     }
 
     fn scaled(&self, size: u64) -> u64 {
@@ -74,10 +85,14 @@ impl Bench {
         }
     }
 
+    /// Waits for what is left for the kernel to write, so that it falls in nobody's time.
+    fn settle(&self) -> Result<()> {
+        Ok(rustix::fs::syncfs(std::fs::File::open(&self.root)?)?)
+    }
+
     /// Declare it before the stores in it, so that it outlives them.
     fn scratch(&self) -> Result<Scratch> {
-        // What earlier rows left for the kernel to write must not fall in this one's time.
-        rustix::fs::syncfs(std::fs::File::open(&self.root)?)?;
+        self.settle()?;
         Ok(Scratch(TempDir::new_in(&self.root)?))
     }
 
@@ -85,13 +100,18 @@ impl Bench {
     fn aged(&self, scratch: &Scratch, name: &str, groups: usize) -> Result<Arc<dyn Contender>> {
         let store = scratch.open(name, groups)?;
         if [OURS, BUFFERED, LZ4, TUNED].contains(&name) {
-            let mut writer = Writer::new(store.clone(), 0..1, Shape::LARGE).compacting(1);
-            writer.fill(self.scaled(AGE_BYTES).min(AGE_BYTES))?;
-            // Only the last save is not committed. One more flushes all that came before.
-            writer.compact(|_, _| Some(Shape::LARGE.count))?;
-            store.save(&[writer.next(0)])?;
+            self.age(store.clone())?;
         }
         Ok(store)
+    }
+
+    fn age(&self, store: Arc<dyn Contender>) -> Result<()> {
+        let mut writer = Writer::new(store, 0..1, Shape::LARGE).compacting(1);
+        writer.fill(self.scaled(AGE_BYTES).min(AGE_BYTES))?;
+        // Only the last save is not committed.
+        writer.compact(|_, _| Some(Shape::LARGE.count))?;
+        writer.step(&mut Sample::default())?;
+        self.settle()
     }
 
     /// A compacting writer to all the groups of each contender, in its steady state.
@@ -114,4 +134,19 @@ fn players<P>(
     mut set_up: impl FnMut(&'static str) -> Result<P>,
 ) -> Result<Vec<(&'static str, P)>> {
     contenders::available(names).into_iter().map(|name| Ok((name, set_up(name)?))).collect()
+}
+
+/// Repeats `step` for as long as `work` runs on another thread.
+fn beside(
+    work: impl FnOnce() -> Result<()> + Send,
+    mut step: impl FnMut() -> Result<()>,
+) -> Result<()> {
+    std::thread::scope(|scope| {
+        let worker = scope.spawn(work);
+        step()?;
+        while !worker.is_finished() {
+            step()?;
+        }
+        worker.join().unwrap()
+    })
 }

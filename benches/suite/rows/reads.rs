@@ -1,0 +1,210 @@
+//! Reading, and reopening the big log.
+
+use std::hint::black_box;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+
+use super::{Bench, Row, Scratch, beside, players, reopen, row};
+use crate::contenders::{self, Contender, ENGINE, FIRST_INDEX, OURS, TUNED};
+use crate::load::{Shape, TERM, Writer};
+use crate::process::{self, Job, MIB, Outcome};
+use crate::report::Target::{AtMost, Higher, Lower};
+use crate::report::{MEAN, Table};
+use crate::turns::{Sample, Turns};
+
+const NAMES: &[&str] = &[OURS, TUNED, ENGINE];
+const BIG_ENTRIES: u64 = 10_000_000;
+const BIG_SHAPE: Shape = Shape::new(64, 128);
+const RATE: &str = "entries/s";
+
+pub const KILLED_WRITER: Job = Job { name: "killed-writer", run: write_and_die };
+
+pub fn rows() -> Vec<Row> {
+    vec![
+        row("read/newest", newest),
+        row("read/during-writes", during_writes),
+        row("big/term", term),
+        row("big/catch-up-cold", |bench| catch_up(bench, true)),
+        row("big/catch-up-cached", |bench| catch_up(bench, false)),
+        row("big/reopen-clean", reopen_clean),
+        row("big/reopen-killed", reopen_killed),
+    ]
+}
+
+fn filled(scratch: &Scratch, name: &str, bytes: u64) -> Result<Arc<dyn Contender>> {
+    let store = scratch.open(name, 1)?;
+    Writer::new(store.clone(), 0..1, BIG_SHAPE).fill(bytes)?;
+    Ok(store)
+}
+
+/// The closed big logs. Writing them takes longer than any row on them, so it is done once.
+fn big_logs(bench: &Bench) -> Result<&Scratch> {
+    if let Some(scratch) = bench.big_logs.get() {
+        return Ok(scratch);
+    }
+    let scratch = bench.scratch()?;
+    players(NAMES, |name| filled(&scratch, name, big_payload(bench)).map(drop))?;
+    bench.settle()?;
+    Ok(bench.big_logs.get_or_init(|| scratch))
+}
+
+fn big_payload(bench: &Bench) -> u64 {
+    bench.scaled(BIG_ENTRIES) * BIG_SHAPE.entry_bytes()
+}
+
+fn big_table(bench: &Bench, what: &str) -> Table {
+    Table::new(format!("{what}, in a log of {} entries of 128 B", bench.scaled(BIG_ENTRIES)))
+}
+
+/// Reads 1 MiB from `next` on and moves it past what came, as a leader does for a slow follower.
+fn read_on(store: &dyn Contender, next: &mut u64, end: u64, sample: &mut Sample) -> Result<()> {
+    let started = Instant::now();
+    let entries = store.entries(0, *next..end, Some(MIB))?;
+    ensure!(entries.first().is_some_and(|entry| entry.index == *next), "a read went astray");
+    let count = entries.len() as u64;
+    drop(entries);
+    sample.add(count, started.elapsed());
+    *next += count;
+    Ok(())
+}
+
+fn newest(bench: &Bench) -> Result<Table> {
+    const NANOS: &str = "ns an entry";
+    const READS: u64 = 100;
+    let scratch = bench.scratch()?;
+    let mut stores = players(NAMES, |name| filled(&scratch, name, MIB))?;
+    let samples = bench.turns(25).take(&mut stores, |store, sample| {
+        let end = store.next_index(0);
+        let read = |_| {
+            ensure!(black_box(store.entries(0, end - 64..end, None)?).len() == 64, "a short read");
+            Ok(())
+        };
+        sample.time(64 * READS, || (0..READS).try_for_each(read))
+    })?;
+    let mut table = Table::new("`entries`, the newest 64, of 128 B each");
+    table.column(NANOS, &samples, |sample| sample.mean_micros() * 1e3);
+    table.check(NANOS, Lower(5.0, TUNED));
+    table.headline("Reading the newest entries", NANOS);
+    Ok(table)
+}
+
+fn during_writes(bench: &Bench) -> Result<Table> {
+    let scratch = bench.scratch()?;
+    let mut pairs = players(NAMES, |name| {
+        // Mostly beyond raft-disk's cache.
+        let store = filled(&scratch, name, bench.scaled(96 * MIB))?;
+        let old = FIRST_INDEX..store.next_index(0);
+        let writer = Writer::new(store, 0..1, Shape::new(16, 256));
+        Ok((writer, old.clone(), old.start, Sample::default()))
+    })?;
+    bench.settle()?;
+    let Turns { rounds, slice } = bench.turns(100);
+    let samples =
+        Turns::single_steps(rounds).take(&mut pairs, |(writer, old, next, reads), saves| {
+            let (store, started) = (writer.to.clone(), Instant::now());
+            let read = || {
+                while started.elapsed() < slice {
+                    *next = if *next == old.end { old.start } else { *next };
+                    read_on(&*store, next, old.end, reads)?;
+                }
+                Ok(())
+            };
+            beside(read, || writer.step(saves))
+        })?;
+    let mut table = Table::new("Saves of 16 × 256 B while another thread reads old entries");
+    table.timings(MEAN, &samples);
+    pairs.iter().for_each(|(name, (.., reads))| table.put(name, RATE, reads.per_second()));
+    Ok(table)
+}
+
+fn term(bench: &Bench) -> Result<Table> {
+    const NANOS: &str = "ns a call";
+    let scratch = big_logs(bench)?;
+    let mut stores = players(NAMES, |name| scratch.open(name, 1))?;
+    let mut random = fastrand::Rng::with_seed(1);
+    let samples = bench.turns(25).take(&mut stores, |store, sample| {
+        let end = store.next_index(0);
+        let indexes: Vec<_> = (0..1000).map(|_| random.u64(FIRST_INDEX..end)).collect();
+        let ask = |&index| {
+            ensure!(store.term(0, index)? == TERM, "a wrong term");
+            Ok(())
+        };
+        sample.time(indexes.len() as u64, || indexes.iter().try_for_each(ask))
+    })?;
+    let mut table = big_table(bench, "`term` at random");
+    table.column(NANOS, &samples, |sample| sample.mean_micros() * 1e3);
+    table.check(NANOS, Lower(100.0, TUNED));
+    table.headline("Term of an old entry", NANOS);
+    Ok(table)
+}
+
+fn catch_up(bench: &Bench, cold: bool) -> Result<Table> {
+    const TURNS: u64 = 20;
+    let scratch = big_logs(bench)?;
+    let mut readers = players(NAMES, |name| {
+        let (store, dir) = (scratch.open(name, 1)?, scratch.dir(name)?);
+        if cold {
+            process::drop_from_page_cache(&dir)?;
+        } else {
+            process::load_into_page_cache(&dir)?;
+        }
+        Ok((store, FIRST_INDEX, 0))
+    })?;
+    let samples =
+        Turns::single_steps(TURNS).take(&mut readers, |(store, next, turn), sample| {
+            let end = store.next_index(0);
+            *turn += 1;
+            while *next < end * *turn / TURNS {
+                read_on(&**store, next, end, sample)?;
+            }
+            Ok(())
+        })?;
+    let how = if cold { "cold" } else { "cached" };
+    let mut table = big_table(bench, &format!("Reads of 1 MiB from end to end, {how}"));
+    table.timings(RATE, &samples);
+    table.check(RATE, Higher(2.0, TUNED));
+    table.headline(format!("Catch-up reads, {how}"), RATE);
+    Ok(table)
+}
+
+fn reopen_clean(bench: &Bench) -> Result<Table> {
+    const DISK: &str = "disk / payload";
+    let scratch = big_logs(bench)?;
+    let mut table = big_table(bench, "Reopening after a clean close, with the files cached");
+    reopen::measure(&mut table, scratch, NAMES, |dir, _| process::load_into_page_cache(dir))?;
+    players(NAMES, |name| {
+        let bytes = process::disk_bytes(&scratch.dir(name)?)?;
+        table.put(name, DISK, bytes as f64 / big_payload(bench) as f64);
+        Ok(())
+    })?;
+    table.check(reopen::TIME, Lower(50.0, TUNED));
+    table.check(reopen::PEAK, Lower(25.0, TUNED));
+    table.check(DISK, AtMost(1.15));
+    table.headline("Reopening a big log", reopen::TIME);
+    table.headline("Memory to reopen it", reopen::PEAK);
+    Ok(table)
+}
+
+fn reopen_killed(bench: &Bench) -> Result<Table> {
+    let mut table = big_table(bench, "Reopening after 32 MiB more of saves and SIGKILL");
+    reopen::measure(&mut table, big_logs(bench)?, NAMES, |dir, name| {
+        // Before the writer, so that its own writes are as cached as a kill would leave them.
+        process::load_into_page_cache(dir)?;
+        KILLED_WRITER.until_killed(dir, name)?;
+        // Those of raft-engine skipped their flushes.
+        bench.settle()
+    })?;
+    table.check(reopen::TIME, Lower(25.0, TUNED));
+    table.check(reopen::PEAK, Lower(25.0, TUNED));
+    Ok(table)
+}
+
+/// Half of a default segment is what a kill leaves unsealed, on average.
+fn write_and_die(dir: &Path, name: &str) -> Result<Outcome> {
+    let mut writer = Writer::new(contenders::open(name, dir, 1)?, 0..1, BIG_SHAPE);
+    writer.fill(32 * MIB)?;
+    process::die()
+}
