@@ -71,17 +71,22 @@ impl FileSystem for OsFileSystem {
     }
 
     fn sync_dir(&self, dir: &Path) -> io::Result<()> {
-        fs::File::open(dir)?.sync_all()
+        open_dir(dir)?.sync_all()
     }
 
     fn lock(&self, dir: &Path, access: Access) -> io::Result<Lock> {
-        let dir = fs::File::open(dir)?;
+        let dir = open_dir(dir)?;
         match access {
             Access::Shared => dir.try_lock_shared()?,
             Access::Exclusive => dir.try_lock()?,
         }
         Ok(Box::new(DirLock(dir)))
     }
+}
+
+/// The dot makes anything but a directory fail. Opening a pipe would block for ever.
+fn open_dir(dir: &Path) -> io::Result<fs::File> {
+    fs::File::open(dir.join("."))
 }
 
 #[derive(Debug)]

@@ -1,51 +1,78 @@
 //! Cutting a snapshot file into its parts.
 
-use crate::disk::{Dir, Handle, Name, Window};
-use crate::error::Result;
+use crate::disk::{Dir, Handle, Name, SnapshotName, Window};
+use crate::error::{Error, Result};
 use crate::format::record::SnapshotInfo;
-use crate::format::snapshot::part_len;
+use crate::format::snapshot::{check_part, part_len};
 use crate::format::{Decoded, Malformed};
 use crate::fs::Mode;
 
 const CUT: Malformed = Malformed("the snapshot is cut short");
 
 #[derive(Debug)]
-pub struct Parts(Window);
+pub struct Parts {
+    window: Window,
+    /// The group, and the index that the snapshot is of.
+    covers: (u64, u64),
+}
 
 impl Parts {
-    pub fn new(file: Handle) -> Self {
-        Parts(Window::new(file))
+    pub fn new(file: Handle, group: u64, index: u64) -> Self {
+        Parts { window: Window::new(file), covers: (group, index) }
     }
 
     /// Opens a published snapshot, which must have the length that it was published with.
     pub fn open(dir: &Dir, name: Name, info: &SnapshotInfo) -> Result<Self> {
+        let Name::Snapshot(SnapshotName { group, .. }, _) = name else {
+            unreachable!("only a snapshot is published")
+        };
         let file = dir.open_required(name, Mode::ReadDirect)?;
         let size = file.size()?;
-        if size < info.len {
-            return Err(file.damage(size, CUT).into());
-        }
-        Ok(Parts::new(file))
+        let parts = Parts::new(file, group, info.index);
+        if size < info.len { Err(parts.damage(size, CUT)) } else { Ok(parts) }
     }
 
-    pub fn file(&self) -> &Handle {
-        &self.0.file
+    fn damage(&self, offset: u64, why: Malformed) -> Error {
+        let (group, index) = self.covers;
+        self.window.file.damage(offset, why).affecting(group, 1..=index).into()
     }
 
     /// Passes the whole part at `offset`, not yet verified, to `accept`. If either finds a fault,
     /// the file is damaged there.
     pub fn read<T>(&mut self, offset: u64, accept: impl FnOnce(&[u8]) -> Decoded<T>) -> Result<T> {
-        let accepted = match part_len(self.0.get(offset, 4)?) {
-            Ok(Some(len)) => self.0.get(offset, len)?.get(..len).ok_or(CUT).and_then(accept),
+        let accepted = match part_len(self.window.get(offset, 4)?) {
+            Ok(Some(len)) => self.window.get(offset, len)?.get(..len).ok_or(CUT).and_then(accept),
             Ok(None) => Err(CUT),
             Err(why) => Err(why),
         };
-        Ok(accepted.map_err(|why| self.file().damage(offset, why))?)
+        accepted.map_err(|why| self.damage(offset, why))
     }
 
-    /// The checksum of the part that ends at `offset`, which the next part continues.
-    pub fn checksum_before(&mut self, offset: u64) -> Result<u32> {
-        let Some(start) = offset.checked_sub(4) else { return Ok(0) };
-        let bytes = self.0.get(start, 4)?.first_chunk().copied();
-        Ok(u32::from_le_bytes(bytes.ok_or_else(|| self.file().damage(start, CUT))?))
+    /// Verifies the part at `offset` against the `checksum` before it, and leaves its own there.
+    pub fn read_checked<T>(
+        &mut self,
+        offset: u64,
+        checksum: &mut u32,
+        take: impl FnOnce(&[u8]) -> T,
+    ) -> Result<T> {
+        self.read(offset, |part| {
+            *checksum = check_part(*checksum, part)?.0;
+            Ok(take(part))
+        })
+    }
+
+    /// The checksum that the part at `offset` continues, or `None` if no part begins there.
+    pub fn checksum_before(&mut self, offset: u64) -> Result<Option<u32>> {
+        let before = self.window.get(offset.saturating_sub(4), 4)?.first_chunk().copied();
+        let stored = before.filter(|_| offset > 0).map_or(0, u32::from_le_bytes);
+        if self.read_checked(offset, &mut { stored }, |_| ()).is_ok() {
+            return Ok(Some(stored));
+        }
+        // Another node chose the offset. Only the way from the start tells its mistake from damage.
+        let (mut reached, mut checksum) = (0, 0);
+        while reached < offset {
+            reached += self.read_checked(reached, &mut checksum, <[u8]>::len)? as u64;
+        }
+        Ok((reached == offset).then_some(checksum))
     }
 }

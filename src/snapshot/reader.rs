@@ -96,7 +96,7 @@ impl BufRead for SnapshotReader {
     }
 
     fn consume(&mut self, amount: usize) {
-        self.consumed = self.chunk.len().min(self.consumed + amount);
+        self.consumed = self.chunk.len().min(self.consumed.saturating_add(amount));
     }
 }
 

@@ -107,8 +107,8 @@ impl DiskStorage {
                     return Ok(incoming);
                 }
                 None if is_wanted => {
-                    incoming.phase =
-                        Phase::Checking(Parts::new(dir.open(incoming.file(), Mode::Write)?));
+                    let file = dir.open(incoming.file(), Mode::Write)?;
+                    incoming.phase = Phase::Checking(Parts::new(file, name.group, name.index));
                     return Ok(incoming);
                 }
                 _ => engine.discard(incoming.file()),

@@ -27,17 +27,17 @@ enum IfExists {
 impl Options {
     /// [`DiskStorage::create`] with these options.
     pub fn create(&self, dir: impl AsRef<Path>) -> Result<DiskStorage> {
-        self.establish(dir.as_ref(), Some(ONLY_GROUP), IfExists::Refuse)?.group(ONLY_GROUP)
+        self.establish(dir.as_ref(), Some(ONLY_GROUP), IfExists::Refuse)?.only_group()
     }
 
     /// [`DiskStorage::open`] with these options.
     pub fn open(&self, dir: impl AsRef<Path>) -> Result<DiskStorage> {
-        self.open_store(dir)?.group(ONLY_GROUP)
+        self.open_store(dir)?.only_group()
     }
 
     /// [`DiskStorage::open_or_create`] with these options.
     pub fn open_or_create(&self, dir: impl AsRef<Path>) -> Result<DiskStorage> {
-        self.establish(dir.as_ref(), Some(ONLY_GROUP), IfExists::Open)?.group(ONLY_GROUP)
+        self.establish(dir.as_ref(), Some(ONLY_GROUP), IfExists::Open)?.only_group()
     }
 
     /// [`Store::create`] with these options.
@@ -109,7 +109,19 @@ impl Options {
         if is_new {
             recovered.report = RecoveryReport { clean: true, ..Default::default() };
         }
-        Ok(Store(Arc::new(Owner(Engine::start(dir, self.clone(), lock, recovered)?))))
+        // Resolved now, because the process may change its working directory.
+        let archive = self.archive.as_ref().map(|archive| dir.other(archive)).transpose()?;
+        let options = Options { archive: archive.map(|dir| dir.path().into()), ..self.clone() };
+        Ok(Store(Arc::new(Owner(Engine::start(dir, options, lock, recovered)?))))
+    }
+}
+
+impl Store {
+    fn only_group(&self) -> Result<DiskStorage> {
+        self.group(ONLY_GROUP).map_err(|_| Error::NoStore {
+            path: self.engine().dir.path().into(),
+            reason: "the directory holds an import that did not finish, or a `Store` of groups",
+        })
     }
 }
 

@@ -12,7 +12,7 @@ use super::DiskStorage;
 use crate::disk::Name;
 use crate::error::{Error, Result};
 use crate::format::record::SnapshotInfo;
-use crate::format::snapshot::{Header, check_part};
+use crate::format::snapshot::Header;
 use crate::snapshot::{Offer, Parts};
 use crate::sync::Mutex;
 
@@ -167,8 +167,14 @@ impl OutgoingSnapshot {
             Source::File { info, .. } if offset > info.len => {
                 refused("the snapshot is shorter than that")
             }
-            Source::File { parts, checksum, .. } => {
-                *checksum = parts.checksum_before(offset)?;
+            Source::File { parts, info, checksum, .. } => {
+                if offset < info.len {
+                    let before = parts.checksum_before(offset);
+                    match before.inspect_err(|error| self.storage.note_damage(error, info))? {
+                        Some(before) => *checksum = before,
+                        None => return refused("no part of the snapshot begins there"),
+                    }
+                }
                 (self.offset, self.unread) = (offset, Bytes::new());
                 Ok(())
             }
@@ -189,10 +195,7 @@ impl OutgoingSnapshot {
         let part = match &mut self.source {
             Source::File { info, .. } if self.offset >= info.len => Bytes::new(),
             Source::File { parts, info, checksum, .. } => {
-                let read = parts.read(self.offset, |part| {
-                    *checksum = check_part(*checksum, part)?.0;
-                    Ok(Bytes::copy_from_slice(part))
-                });
+                let read = parts.read_checked(self.offset, checksum, Bytes::copy_from_slice);
                 read.inspect_err(|error| self.storage.note_damage(error, info))?
             }
             Source::Live { ended: true, .. } => Bytes::new(),

@@ -61,7 +61,8 @@ impl Storage for DiskStorage {
         max_size: impl Into<Option<u64>>,
         context: GetEntriesContext,
     ) -> raft::Result<Vec<Entry>> {
-        match self.engine().read_or_fetch(&self.group, low..high, max_size.into(), context) {
+        let range = low..high.max(low);
+        match self.engine().read_or_fetch(&self.group, range, max_size.into(), context) {
             Ok(Some(entries)) => Ok(entries),
             Ok(None) => Err(StorageError::LogTemporarilyUnavailable.into()),
             Err(Error::OutsideLog { index, oldest, .. }) if index <= oldest => {

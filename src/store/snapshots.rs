@@ -4,6 +4,7 @@ use raft::eraftpb::Snapshot;
 
 use super::DiskStorage;
 use crate::error::{Error, Result};
+use crate::format::Malformed;
 use crate::format::snapshot::Header;
 use crate::snapshot::{Request, SnapshotReader, SnapshotRequest};
 
@@ -45,6 +46,10 @@ impl DiskStorage {
                 what: "applied index",
                 reason: "the membership at it is not known",
             });
+        }
+        // Raft panics on a membership that it cannot restore.
+        if let Some(Err(Malformed(reason))) = state.membership_at(applied).map(|m| m.validate()) {
+            return Err(Error::Invalid { what: "stored membership", reason });
         }
         drop(log);
         let snapshot = if restores { self.open_snapshot()? } else { None };
