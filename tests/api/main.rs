@@ -1,0 +1,17 @@
+//! The public API as a user meets it, and what raft-rs demands of a storage.
+
+#[macro_use]
+#[path = "../kit/mod.rs"]
+mod kit;
+
+mod background;
+mod contract;
+mod groups;
+mod import;
+mod observing;
+mod opening;
+mod readys;
+mod refusals;
+mod restart;
+mod snapshots;
+mod transfer;

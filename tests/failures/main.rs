@@ -1,0 +1,17 @@
+//! The ways in which log stores have failed in the field, each as a test of the right outcome.
+//!
+//! The cases that need a running cluster are in `tests/cluster`, and those that need a second
+//! process or a real full disk are in `tests/systems`.
+
+#[macro_use]
+#[path = "../kit/mod.rs"]
+mod kit;
+
+mod damaged;
+mod full_disks;
+mod hard_state;
+mod rolling;
+mod snapshots;
+mod surroundings;
+mod syncs;
+mod torn;

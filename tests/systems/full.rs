@@ -1,0 +1,76 @@
+//! File systems that are filled to the last block.
+
+use std::fs::{self, File};
+use std::io::{ErrorKind, Write};
+use std::path::Path;
+
+use raft_disk::fs::{FileSystem, Mode, OsFileSystem};
+use raft_disk::{DiskStorage, Error};
+
+use crate::Io;
+use crate::kit::*;
+use crate::volume::{Kind, Volume};
+
+const ENTRY_LEN: usize = 20_000;
+
+/// Grows the file `ballast` until not one more block can be had.
+fn fill(root: &Path) {
+    let path = root.join("ballast");
+    let mut ballast = File::options().append(true).create(true).open(&path).unwrap();
+    let reserver = OsFileSystem::default().open(&path, Mode::Write).unwrap();
+    for step in [16 << 20, 1 << 20, 64 << 10, 4 << 10] {
+        while reserver.allocate(reserver.size().unwrap() + step).is_ok() {}
+    }
+    let mut add_block = || ballast.write_all(&[1; 4096]).and_then(|()| ballast.sync_all()).err();
+    let refusal = std::iter::repeat_with(&mut add_block).flatten().next().unwrap();
+    assert_eq!(refusal.kind(), ErrorKind::StorageFull);
+}
+
+/// Returns the last index that was accepted.
+fn append_until_full(storage: &DiskStorage) -> u64 {
+    let save = |index| storage.save(&entries(index..=index, 1, ENTRY_LEN), None);
+    let refusal = (span(storage).end() + 1..).find_map(|index| save(index).err()).unwrap();
+    assert!(matches!(refusal, Error::NoSpace { .. }), "{refusal}");
+    *span(storage).end()
+}
+
+fn assert_works_when_full(kind: Kind, io: Io) {
+    let Some(volume) = Volume::create(kind) else { return };
+    let (root, _note) = (volume.root(), Note(format!("{kind:?}, {io:?}")));
+    let (dir, reserve) = (root.join("store"), root.join("reserve"));
+    fs::write(&reserve, vec![1; 4 << 20]).unwrap();
+    let mut storage = io.options().create(&dir).unwrap();
+    storage.bootstrap(voters(&[1])).unwrap();
+    fill(&root);
+    // XFS frees a removed file's blocks only later.
+    File::create(reserve).unwrap().sync_all().unwrap();
+
+    for crash in [false, true] {
+        let (first, last) = (span(&storage).end() + 1, append_until_full(&storage));
+        assert!(last >= first + 20, "only {first} to {last} fitted");
+        fill(&root);
+        assert_err!(write_snapshot(&storage, last, &noise(0, 1 << 20)), Error::NoSpace { .. });
+        if crash {
+            volume.cut();
+        }
+        drop(storage);
+        volume.remount();
+        fill(&root);
+
+        storage = io.options().open(&dir).unwrap();
+        assert!(log(&storage) == entries(first..=last, 1, ENTRY_LEN));
+        compact_through(&storage, last);
+    }
+    let compacted = *span(&storage).end();
+    assert!(append_until_full(&storage) >= compacted + 20);
+}
+
+#[test]
+fn a_full_ext4_opens_reads_compacts_and_then_appends() {
+    Io::BOTH.into_iter().for_each(|io| assert_works_when_full(Kind::Ext4, io));
+}
+
+#[test]
+fn a_full_xfs_opens_reads_compacts_and_then_appends() {
+    Io::BOTH.into_iter().for_each(|io| assert_works_when_full(Kind::Xfs, io));
+}
