@@ -28,7 +28,10 @@ raft-disk  default options; `buffered` is without direct I/O, and `lz4` compress
 device     a copy, a checksum and one O_DIRECT | O_DSYNC write into blocks written before
 engine     raft-engine 0.4.2 as it comes, on a log younger than the 10 GB at which it reuses files
 tuned      raft-engine with no compression, 32 MB files, prefill, and purging from 512 MB
-raft-log   raft-log 0.4.6 with flush_batch_wait at zero";
+raft-log   raft-log 0.4.6 with flush_batch_wait at zero
+
+Means and rates include compaction; p50 and p99 are of single calls. CPU is the whole process's, for
+each save, entry or proposal.";
 
 /// Where every log starts, as a founding member's does.
 pub const FIRST_INDEX: u64 = 2;

@@ -69,7 +69,7 @@ fn threads(bench: &Bench) -> Result<Table> {
         let writer = |group| Writer::new(store.clone(), group..group + 1, Shape::SMALL);
         Ok((0..GROUPS).map(|group| writer(group).compacting(GROUPS)).collect::<Vec<_>>())
     })?;
-    let Turns { rounds, slice } = bench.turns(125);
+    let Turns { rounds, slice } = bench.turns(100);
     let samples = Turns::single_steps(2 * rounds)
         .take(&mut teams, |writers, sample| all_at_once(writers, slice, sample))?;
     let mut table = Table::new("64 threads with a group each, blocking saves of 1 × 256 B");

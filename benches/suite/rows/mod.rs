@@ -1,5 +1,6 @@
 //! The rows, and what they share: a directory, a scale, and stores in their steady state.
 
+mod cluster;
 mod groups;
 mod reads;
 mod reopen;
@@ -38,7 +39,7 @@ fn row(name: impl Into<String>, run: impl Fn(&Bench) -> Result<Table> + 'static)
 }
 
 pub fn all() -> Vec<Row> {
-    [saves::rows, groups::rows, shards::rows, snapshots::rows, reads::rows]
+    [saves::rows, groups::rows, shards::rows, cluster::rows, snapshots::rows, reads::rows]
         .iter()
         .flat_map(|rows| rows())
         .collect()
@@ -77,10 +78,10 @@ impl Bench {
         (size as f64 * self.scale).ceil() as u64
     }
 
-    /// About a second for each contender, in slices of so many milliseconds.
+    /// 0.8 seconds for each contender, in slices of so many milliseconds.
     fn turns(&self, slice_millis: u64) -> Turns {
         Turns {
-            rounds: self.scaled(1000 / slice_millis),
+            rounds: self.scaled(800 / slice_millis),
             slice: Duration::from_millis(slice_millis),
         }
     }

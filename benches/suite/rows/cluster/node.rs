@@ -1,0 +1,84 @@
+//! raft-disk's own loop.
+
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::task::Waker;
+
+use anyhow::Result;
+use raft::eraftpb::{Entry, Message};
+use raft_disk::{Node, NodeOptions, Options, SnapshotReader, StateMachine, View};
+
+use super::{Bench, KEPT_ENTRIES, Replica, silent};
+use crate::contenders::Disk;
+
+/// It claims to be durable by itself, so that the log is compacted with no snapshot, as the peer's.
+#[derive(Default)]
+struct Counter {
+    proposals: u64,
+    index: u64,
+}
+
+impl StateMachine for Counter {
+    fn apply(&mut self, entry: &Entry) -> io::Result<()> {
+        (self.proposals, self.index) = (self.proposals + 1, entry.index);
+        Ok(())
+    }
+
+    fn freeze(&mut self) -> io::Result<View> {
+        Err(io::Error::other("a follower fell behind the log that is kept"))
+    }
+
+    fn restore(&mut self, _: &mut SnapshotReader) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    fn durable_index(&mut self) -> Option<u64> {
+        Some(self.index)
+    }
+}
+
+/// With a waker the node is polled, and without one it blocks.
+struct Driven(Node<Counter>, Option<Waker>);
+
+pub fn start(
+    bench: &Bench,
+    dir: &Path,
+    config: &raft::Config,
+    waker: Option<Waker>,
+) -> Result<Box<dyn Replica>> {
+    let disk = Disk::open(Options::new(), dir, 2)?;
+    let (aged, storage) = (disk.groups[0].store().clone(), disk.groups[1].clone());
+    bench.age(Arc::new(disk))?;
+    aged.remove_group(0)?;
+    let options =
+        NodeOptions::new().compact_after(KEPT_ENTRIES, u64::MAX).keep_entries(KEPT_ENTRIES);
+    let node = Node::with_options(storage, config, Counter::default(), &silent(), options)?;
+    Ok(Box::new(Driven(node, waker)))
+}
+
+impl Replica for Driven {
+    fn step(&mut self, message: Message) -> Result<()> {
+        Ok(self.0.step(message)?)
+    }
+
+    fn propose(&mut self, data: Vec<u8>) -> Result<()> {
+        Ok(self.0.propose(data)?)
+    }
+
+    fn tick(&mut self) -> Result<()> {
+        Ok(self.0.tick()?)
+    }
+
+    fn work(&mut self, send: &mut dyn FnMut(Message)) -> Result<u64> {
+        match &self.1 {
+            Some(waker) => self.0.poll(waker, send)?,
+            None => self.0.drive(send)?,
+        }
+        Ok(self.0.machine().proposals)
+    }
+
+    fn is_leader(&self) -> bool {
+        self.0.is_leader()
+    }
+}
