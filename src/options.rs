@@ -103,8 +103,8 @@ impl Options {
         Self { cache_bytes, ..self }
     }
 
-    /// How much may be submitted and not yet durable before a further write waits. Keep it under
-    /// the cache's size, or reading what was just submitted waits too. Default: 16 MiB.
+    /// How much may be submitted and not yet durable before a further write waits.
+    /// Default: 16 MiB.
     pub fn queue_bytes(self, queue_bytes: u64) -> Self {
         Self { queue_bytes, ..self }
     }

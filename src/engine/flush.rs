@@ -84,6 +84,7 @@ impl Engine {
             core.tail.frame_bytes = (7 * core.tail.frame_bytes + bytes) / 8;
         }
         self.durable.store(batch.ticket, Release);
+        core.cache.evict(batch.ticket);
         let waiters = core.queue.finish(batch);
         let needs_writer = core.queue.is_unattended();
         let frees_files = core.trash.iter().any(|trash| trash.after == core.queue.durable);

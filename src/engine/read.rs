@@ -69,13 +69,12 @@ impl Engine {
             let span = log.spans.find(wants.wanted.start).expect("spans cover the log");
             let (segment, run, until) =
                 (span.segment.clone(), span.run, span.indexes.end.min(log.cache.start()));
-            let generation = log.generation;
+            let (generation, moved) = (log.generation, log.moved_ticket);
             drop(log);
+            // Appended entries are cached until they are written. Moved ones are not.
+            self.wait(moved)?;
 
             let read = segment.locate(&self.descriptors, run, until, &wants).and_then(|reads| {
-                if reads.end() > segment.written() {
-                    self.flush()?;
-                }
                 segment.read(&self.descriptors, &reads, group.id, until, &mut wants)
             });
             if let Err(Error::Damaged(damage)) = read {

@@ -96,7 +96,7 @@ impl Engine {
             }
             drop(log);
 
-            core.cache.evict();
+            core.cache.evict(core.queue.durable);
             core.changed |= purpose == Purpose::Append;
             let freed = if shortens { core.free_dead_segments() } else { None };
             let asks_room =
@@ -176,6 +176,8 @@ impl Core {
         if purpose == Purpose::Append {
             log.generation += u64::from(entries[0].index <= log.last);
             log.last = entries[entries.len() - 1].index;
+        } else {
+            log.moved_ticket = ticket;
         }
         for (entries, packed_len) in block::split(entries) {
             let stretch = Stretch {
@@ -195,14 +197,8 @@ impl Core {
                     let packed = body.len()..body.len() + packed_len as usize;
                     entries.iter().for_each(|entry| entry::pack(body, entry));
                     if purpose == Purpose::Append {
-                        let indexes = stretch.first..stretch.end();
-                        self.cache.add(
-                            group,
-                            &mut log.cache,
-                            indexes,
-                            stretch.term,
-                            &body[packed.clone()],
-                        );
+                        let packed = &body[packed.clone()];
+                        self.cache.add(group, &mut log.cache, ticket, &stretch, packed);
                     }
                     if compress
                         && packed_len >= WORTH_COMPRESSING

@@ -9,7 +9,8 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::Group;
+use super::{Group, Ticket};
+use crate::format::block::Stretch;
 use crate::segment::Collector;
 
 /// What a cached block costs beside its bytes.
@@ -72,46 +73,52 @@ impl Cache {
     }
 }
 
-/// The order in which cached blocks of all groups are evicted: oldest first.
+/// The order in which cached blocks of all groups are evicted: oldest first. A block stays until it
+/// is durable, whatever the budget, so that what was submitted can be read without waiting.
 #[derive(Debug)]
 pub struct CacheBudget {
     limit: u64,
     used: u64,
-    /// Group and cost. A block that its group drops early is still paid for until its turn.
-    blocks: VecDeque<(Arc<Group>, u64)>,
+    /// A block that its group drops early is still paid for until its turn.
+    charges: VecDeque<Charge>,
     evicted: u64,
+}
+
+#[derive(Debug)]
+struct Charge {
+    group: Arc<Group>,
+    bytes: u64,
+    ticket: Ticket,
 }
 
 impl CacheBudget {
     pub fn new(limit: u64) -> Self {
-        CacheBudget { limit, used: 0, blocks: VecDeque::new(), evicted: 0 }
+        CacheBudget { limit, used: 0, charges: VecDeque::new(), evicted: 0 }
     }
 
-    /// Adds a block at the end of `group`'s `cache`. [`evict`](Self::evict) must follow.
+    /// Adds a block of batch `ticket` at the end of `group`'s `cache`.
     pub fn add(
         &mut self,
         group: &Arc<Group>,
         cache: &mut Cache,
-        indexes: Range<u64>,
-        term: u64,
+        ticket: Ticket,
+        stretch: &Stretch,
         packed: &[u8],
     ) {
-        let cost = packed.len() as u64 + OVERHEAD;
-        if cost > self.limit {
-            return cache.compact(u64::MAX);
-        }
+        let (indexes, term) = (stretch.first..stretch.end(), stretch.term);
         cache.truncate(indexes.start);
-        let serial = self.evicted + self.blocks.len() as u64;
+        let serial = self.evicted + self.charges.len() as u64;
         cache.0.push_back(Block { indexes, term, packed: Bytes::copy_from_slice(packed), serial });
-        self.blocks.push_back((group.clone(), cost));
-        self.used += cost;
+        let bytes = packed.len() as u64 + OVERHEAD;
+        self.charges.push_back(Charge { group: group.clone(), bytes, ticket });
+        self.used += bytes;
     }
 
     /// Gets back within the budget. The caller holds no group's lock.
-    pub fn evict(&mut self) {
-        while self.used > self.limit {
-            let (group, cost) = self.blocks.pop_front().expect("something is used");
-            (self.used, self.evicted) = (self.used - cost, self.evicted + 1);
+    pub fn evict(&mut self, durable: Ticket) {
+        while self.used > self.limit && self.charges[0].ticket <= durable {
+            let Charge { group, bytes, .. } = self.charges.pop_front().expect("it was just seen");
+            (self.used, self.evicted) = (self.used - bytes, self.evicted + 1);
             group.lock().cache.drop_front(|block| block.serial < self.evicted);
         }
     }

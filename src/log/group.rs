@@ -26,9 +26,10 @@ pub struct GroupLog {
     pub cache: Cache,
     /// Raised whenever an index may come to mean another entry.
     pub generation: u64,
-    /// The last batch with anything of this group, and the last with entries.
+    /// The last batch with anything of this group; with entries; and with moved entries.
     pub ticket: Ticket,
     pub entries_ticket: Ticket,
+    pub moved_ticket: Ticket,
     /// The highest commit that any batch carries. A higher one waits for the next.
     pub queued_commit: u64,
     /// The applied index that the application named for its restart.

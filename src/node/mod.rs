@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use std::pin::Pin;
 use std::task::{Context, Waker};
 
-use raft::eraftpb::{Entry, Message};
+use raft::eraftpb::{ConfChangeV2, Entry, Message};
 use raft::{Config, NO_LIMIT, RawNode, ReadState, Ready, StateRole};
 use slog::{Logger, warn};
 
@@ -288,22 +288,28 @@ impl<M: StateMachine> Node<M> {
         match conf_change::decode(entry) {
             None if entry.data.is_empty() && entry.context.is_empty() => {}
             None => self.machine.apply(entry)?,
-            // A change that cannot be made is passed over, by every node alike.
-            Some(change) => {
-                match change.ok().map(|change| (self.raw.apply_conf_change(&change), change)) {
-                    Some((Ok(membership), change)) => {
-                        self.storage.set_membership(entry.index, &membership)?;
-                        self.machine.membership_changed(entry.index, &change, &membership)?;
-                    }
-                    _ => {
-                        warn!(self.logger, "passed over a bad membership change"; "index" => entry.index)
-                    }
-                }
-            }
+            Some(change) => self.change_membership(entry.index, change.ok())?,
         }
         self.applied = entry.index;
         self.compactor.count(entry.data.len() + entry.context.len());
         Ok(())
+    }
+
+    fn change_membership(&mut self, index: u64, change: Option<ConfChangeV2>) -> Result<()> {
+        let made =
+            change.and_then(|change| Some((self.raw.apply_conf_change(&change).ok()?, change)));
+        let Some((membership, change)) = made else {
+            // Every node passes over it alike.
+            warn!(self.logger, "passed over a bad membership change"; "index" => index);
+            return Ok(());
+        };
+        // Raft lets a leader that is no longer a voter stay on, and then panics at its next commit.
+        let raft = &mut self.raw.raft;
+        if raft.state != StateRole::Follower && !raft.promotable() {
+            raft.become_follower(raft.term, raft::INVALID_ID);
+        }
+        self.storage.set_membership(index, &membership)?;
+        Ok(self.machine.membership_changed(index, &change, &membership)?)
     }
 
     /// Tells raft of the Readys that have become durable, and lets their messages go.

@@ -31,10 +31,6 @@ pub struct Reads {
 }
 
 impl Reads {
-    pub fn end(&self) -> u64 {
-        self.ranges.last().map_or(0, |range| range.end)
-    }
-
     /// For the entries before `until`, of a run that begins at `first`.
     fn plan(first: u64, extents: &[Extent], until: u64, wants: &Collector, mode: Mode) -> Self {
         let mut reads = Reads { ranges: Vec::new(), entries: 0, mode };

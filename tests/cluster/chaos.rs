@@ -136,14 +136,8 @@ fn change_membership(world: &mut World, totals: &mut Totals) {
         } else {
             continue;
         };
-        if id != leader {
-            _ = if kind == ConfChangeType::AddNode {
-                voters.insert(id)
-            } else {
-                voters.remove(&id)
-            };
-            changes.push((kind, id));
-        }
+        _ = if kind == ConfChangeType::AddNode { voters.insert(id) } else { voters.remove(&id) };
+        changes.push((kind, id));
     }
     let transitions = [ConfChangeTransition::Implicit, ConfChangeTransition::Explicit];
     let transition = world.rng.choice(transitions).unwrap();
@@ -165,12 +159,6 @@ fn heal(world: &mut World) {
     world.run_until("all members have all commands", |world| {
         let Some(leader) = world.leader() else { return false };
         let membership = world.membership(leader);
-        // Raft lets a leader that was removed stay on, and take no proposals.
-        if !membership.voters.contains(&leader) && !membership.voters_outgoing.contains(&leader) {
-            world.crash(leader, false);
-            world.start(leader);
-            return false;
-        }
         let history = world.history.borrow().clone();
         if history.len() == applied {
             world.propose();
