@@ -1,4 +1,57 @@
-//! Durable storage for raft-rs.
+//! Durable storage for [raft-rs](raft): a checksummed log, hard state and streamed snapshots, for
+//! one Raft group or thousands.
+//!
+//! [`DiskStorage`] implements [`raft::Storage`] over a directory, and owns the order of writes.
+//! What it has acknowledged survives a power cut; if the disk damages it, you get an error that says
+//! where, never a shorter log.
+//!
+//! ```
+//! use raft::{Config, RawNode};
+//! use raft_disk::DiskStorage;
+//!
+//! # let dir = tempfile::tempdir()?;
+//! # let logger = slog::Logger::root(slog::Discard, slog::o!());
+//! // Once, on each founding node. A node that joins later only creates.
+//! DiskStorage::create(&dir)?.bootstrap((vec![1], vec![]))?;
+//!
+//! // At every start.
+//! let storage = DiskStorage::open(&dir)?;
+//! let restart = storage.restart()?; // with the snapshot to restore, if there is one
+//! let config = Config { applied: restart.applied, ..Config::new(1) };
+//! let mut node = RawNode::new(&config, storage.clone(), &logger)?;
+//!
+//! node.campaign()?;
+//! node.propose(vec![], b"hello".to_vec())?;
+//! let ready = node.ready();
+//! storage.persist(&ready)?; // vote, snapshot, entries and commit: durable, in the safe order
+//! let light = node.advance(ready);
+//! assert_eq!(light.committed_entries()[1].data[..], *b"hello");
+//! # Ok::<(), raft_disk::Error>(())
+//! ```
+//!
+//! # Where to go next
+//!
+//! | to | use |
+//! |---|---|
+//! | have the whole loop done for you | [`Node`], with your [`StateMachine`] |
+//! | write the loop yourself | [`DiskStorage::persist`], [`set_commit`](DiskStorage::set_commit), [`set_membership`](DiskStorage::set_membership) |
+//! | not wait for the disk | [`DiskStorage::submit`] and [`Pending`], or [`Node::poll`] |
+//! | shorten the log | [`create_snapshot`](DiskStorage::create_snapshot) or [`mark_applied`](DiskStorage::mark_applied), then [`compact`](DiskStorage::compact) |
+//! | send a snapshot | [`Transfers`] as raft messages, or [`send_snapshot`](DiskStorage::send_snapshot) over a byte stream |
+//! | run many groups on one flush | [`Store`] and [`Batch`] |
+//! | leave another storage | [`Import`] |
+//! | check, back up or mend a store | `inspect` |
+//! | change a default | [`Options`], within the [`limits`] |
+//!
+//! # Features
+//!
+//! | feature | gives |
+//! |---|---|
+//! | `protobuf-codec` (default), `prost-codec` | the codec that your `raft` has. The files are the same |
+//! | `metrics` | [`Stats`] through the `metrics` facade, as `raft_disk_*` |
+//! | `serde` | `Serialize` and `Deserialize` for [`Options`], and `Serialize` for reports |
+//! | `testing` | a power-loss simulator, and a `MemStorage` that runs on the real engine |
+//! | `cli` | the `raft-disk` command |
 
 #[cfg(not(any(feature = "protobuf-codec", feature = "prost-codec")))]
 compile_error!("enable the feature `protobuf-codec` or `prost-codec`, the same as for `raft`");
@@ -42,3 +95,10 @@ pub use store::{
     Batch, DiskStorage, GroupUsage, Import, IncomingSnapshot, OutgoingSnapshot, Pending, Restart,
     SnapshotWriter, Store,
 };
+
+/// The manual's examples are tests too.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/guide.md")]
+#[doc = include_str!("../docs/groups.md")]
+struct Manual;
