@@ -53,6 +53,8 @@
 //! | `testing` | a power-loss simulator, and a `MemStorage` that runs on the real engine |
 //! | `cli` | the `raft-disk` command |
 
+#![cfg_attr(fuzzing, allow(missing_docs, reason = "private decoders are lent to the fuzzers"))]
+
 #[cfg(not(any(feature = "protobuf-codec", feature = "prost-codec")))]
 compile_error!("enable the feature `protobuf-codec` or `prost-codec`, the same as for `raft`");
 

@@ -1,5 +1,8 @@
 //! Tools for testing an application, or this crate, against real failures.
 
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub mod fuzzing;
 mod mem_storage;
 mod sim;
 
