@@ -25,6 +25,12 @@ fn failed(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Error 
     }
 }
 
+fn failed_at(action: &'static str, path: &Path, offset: u64) -> impl FnOnce(io::Error) -> Error {
+    move |cause| {
+        failed(action, path)(io::Error::new(cause.kind(), format!("at offset {offset}: {cause}")))
+    }
+}
+
 impl Error {
     pub(crate) fn is_io(&self, kind: ErrorKind) -> bool {
         matches!(self, Error::Io { cause, .. } if cause.kind() == kind)
@@ -187,13 +193,13 @@ impl Handle {
 
     /// `buf` and `offset` are aligned.
     pub fn read_at(&self, buf: &mut [u8], offset: u64) -> Result<usize> {
-        self.file.read_at(buf, offset).map_err(failed("read", &self.path))
+        self.file.read_at(buf, offset).map_err(failed_at("read", &self.path, offset))
     }
 
     /// `buf` and `offset` are aligned.
     pub fn write_at(&self, buf: &[u8], offset: u64) -> Result<()> {
         self.meters.bytes_written.add(buf.len() as u64);
-        self.file.write_at(buf, offset).map_err(failed("write", &self.path))
+        self.file.write_at(buf, offset).map_err(failed_at("write", &self.path, offset))
     }
 
     /// As much of any range as the file has.

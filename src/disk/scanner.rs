@@ -8,7 +8,7 @@ use crate::format::Malformed;
 use crate::format::frame::{BAD_BLOCK, FrameHeader, HEADER_LEN, PREFIX_LEN, Prefix, Salt};
 use crate::format::header::FIRST_FRAME;
 use crate::format::wire::checksum;
-use crate::fs::SECTOR;
+use crate::fs::{PAGE, SECTOR};
 
 /// How much of a block's body [`Scanner::next`] is sure to show.
 const SHOWN: usize = 128;
@@ -73,6 +73,9 @@ impl Scanner {
         }
         if digest.finalize() != header.digest {
             return broken("a frame's blocks are from different writes");
+        }
+        if header.blocks == 0 || end - start >= PAGE as u64 {
+            return broken("a frame is longer than its blocks");
         }
         self.offset = end;
         Ok(Found::Frame { number: header.number })

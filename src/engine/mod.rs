@@ -69,8 +69,8 @@ pub struct Core {
     next_epoch: u64,
     /// The keeper has been asked for room, and has not yet provided it.
     room_requested: bool,
-    /// The application has written since entries were last moved.
-    changed: bool,
+    /// The waste that entries were last moved for, unless the application has written since.
+    waste_tackled: Option<i64>,
 }
 
 impl Engine {
@@ -92,7 +92,7 @@ impl Engine {
             trash: freed.into_iter().map(|name| Trash { name: Arc::new(name), after: 0 }).collect(),
             next_epoch: state_file.state().next_epoch,
             room_requested: false,
-            changed: true,
+            waste_tackled: None,
         };
         let engine = Arc::new_cyclic(|this| Engine {
             throttle: Throttle::new(options.snapshot_bytes_per_second),

@@ -12,6 +12,7 @@ use bytes::Bytes;
 use super::Engine;
 use super::write::Purpose;
 use crate::error::{Error, Result};
+use crate::format::header::FIRST_FRAME;
 use crate::format::{block, entry};
 use crate::log::Group;
 use crate::log::rules::Decision;
@@ -63,10 +64,6 @@ impl Engine {
         parcels.sort_by_key(|parcel| (parcel.group.id, parcel.indexes.start));
         parcels.into_iter().try_for_each(|parcel| self.deliver(parcel))?;
         self.flush()?;
-
-        // Only a burst that freed something earns another, unless the application writes.
-        let is_progress = victims.iter().any(|victim| victim.live() == 0);
-        self.core.lock().changed |= is_progress && gathered >= self.burst() / 2;
         Ok(true)
     }
 
@@ -78,20 +75,24 @@ impl Engine {
     fn choose_victims(&self) -> Vec<Arc<Segment>> {
         let mut core = self.core.lock();
         // One group's log is freed from its start, by compaction alone.
-        if !std::mem::take(&mut core.changed) || core.groups.len() < 2 {
+        if core.groups.len() < 2 {
             return Vec::new();
         }
-        let waste = |segment: &Segment| segment.len() as i64 - (segment.live() * 7 / 4) as i64;
-        let usual_len = core.tail.sealed.values().map(|segment| segment.len()).max().unwrap_or(0);
-        let usual_len = usual_len.min(self.options.segment_limit()) as i64;
+        // Only frames count. The header and the unused end would be the same wherever they went.
+        let frames = |segment: &Segment| segment.written().saturating_sub(FIRST_FRAME);
+        let waste = |segment: &Segment| frames(segment) as i64 - (segment.live() * 7 / 4) as i64;
+        let sizes = core.tail.sealed.values().map(|segment| frames(segment));
+        let usual_len = sizes.max().unwrap_or(0).min(self.options.segment_limit()) as i64;
         let mut excess: i64 = core.tail.sealed.values().map(|segment| waste(segment)).sum();
-        if excess <= 3 * usual_len {
+        // Only a burst that helped earns another, so an idle store comes to rest.
+        if excess <= 3 * usual_len || core.waste_tackled.is_some_and(|before| excess >= before) {
             return Vec::new();
         }
+        core.waste_tackled = Some(excess);
         let mut victims: Vec<_> =
             core.tail.sealed.values().filter(|segment| waste(segment) > 0).cloned().collect();
         drop(core);
-        victims.sort_by_cached_key(|segment| segment.live() * 1024 / segment.len().max(1));
+        victims.sort_by_cached_key(|segment| segment.live() * 1024 / segment.written());
         let mut live = 0;
         victims.retain(|segment| {
             let is_chosen = excess > usual_len && live < self.burst();

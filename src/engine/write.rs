@@ -97,7 +97,7 @@ impl Engine {
             drop(log);
 
             core.cache.evict(core.queue.durable);
-            core.changed |= purpose == Purpose::Append;
+            core.waste_tackled.take_if(|_| purpose == Purpose::Append);
             let freed = if shortens { core.free_dead_segments() } else { None };
             let asks_room =
                 !core.room_requested && core.tail.room_wanted(true, &self.options).is_some();

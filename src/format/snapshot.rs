@@ -198,6 +198,8 @@ impl Header {
         };
         let metadata = snapshot.get_metadata();
         ensure((1..=limits::INDEX).contains(&metadata.index), "its index is out of range")?;
+        // Raft takes term 0 for a match with any entry that it lacks, and panics.
+        ensure(metadata.term > 0, "its term is 0")?;
         let membership = Membership::from(metadata.get_conf_state());
         membership.validate()?;
         let header = Header { id, index: metadata.index, term: metadata.term, membership };
@@ -246,4 +248,32 @@ fn for_each_field<'a>(
         visit(key >> 3, value)?;
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_trailer_must_agree_with_the_chunks_even_if_its_checksum_holds() {
+        let lies: [fn(&mut Stream); 3] =
+            [|s| s.chunks += 1, |s| s.state_len += 1, |s| s.digest ^= 1];
+        for lie in lies {
+            let (mut writer, mut reader) = (Stream::default(), Stream::default());
+            let [mut header, mut chunk, mut trailer] = [const { Vec::new() }; 3];
+            writer.put_header(&mut header, &Header { index: 1, ..Header::default() });
+            writer.put_chunk(&mut chunk, b"state", false);
+            lie(&mut writer);
+            writer.put_trailer(&mut trailer);
+            assert!(reader.accept(&header).is_ok() && reader.accept(&chunk).is_ok());
+            assert_eq!(reader.accept(&trailer).unwrap_err().0, "the trailer's totals do not match");
+        }
+    }
+
+    #[test]
+    fn a_snapshot_of_term_0_is_refused() {
+        let membership = Membership::from(&(vec![1], vec![]).into());
+        let header = Header { id: 1, index: 1, term: 0, membership };
+        assert_eq!(Header::described_by(&header.describe(None)).unwrap_err().0, "its term is 0");
+    }
 }

@@ -137,12 +137,29 @@ impl Segment {
                     }
                     Ok(prefix.block_len() + u64::from(prefix.gap))
                 };
-                offset += take().map_err(|why: Malformed| file.damage(offset, why))?;
+                offset += take().map_err(|why: Malformed| {
+                    let (offset, why) =
+                        self.first_bad_block(&bytes, range.start..offset).unwrap_or((offset, why));
+                    file.damage(offset, why)
+                })?;
             }
         }
         let progress = ensure(into.wanted != wanted, "entries are missing");
         Ok(progress
             .map_err(|why| file.damage(reads.ranges.first().map_or(offset, |r| r.start), why))?)
+    }
+
+    /// A block that was passed by unverified may be what led a read astray. `bytes` begin `range`.
+    fn first_bad_block(&self, bytes: &[u8], range: Range<u64>) -> Option<(u64, Malformed)> {
+        let mut offset = range.start;
+        while offset < range.end {
+            let rest = bytes.get((offset - range.start) as usize..).unwrap_or_default();
+            match frame::open_block(rest, self.salt, offset) {
+                Ok((prefix, _)) => offset += prefix.block_len() + u64::from(prefix.gap),
+                Err(why) => return Some((offset, why)),
+            }
+        }
+        None
     }
 
     /// Draws a sealed segment into the kernel's cache, ahead of many small reads.

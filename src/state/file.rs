@@ -34,12 +34,11 @@ struct Copy {
 }
 
 impl StateFile {
-    /// Makes `dir` a store, atomically. Opening it adds the second copy.
+    /// Makes `dir` a store, atomically. Opening it makes that durable, and adds the second copy.
     pub fn create(dir: &Dir, state: &State) -> Result<()> {
         dir.remove(Name::NewState)?;
         Copy::blank(dir.create(Name::NewState, Mode::WriteDurable)?).rebuild(dir, state, 1)?;
-        dir.rename(Name::NewState, dir, Name::State(0))?;
-        dir.sync()
+        dir.rename(Name::NewState, dir, Name::State(0))
     }
 
     /// Makes both copies durably hold `state`, which the `chosen` one was read to hold.
@@ -50,6 +49,8 @@ impl StateFile {
         let open = |copy: usize| -> Result<Copy> {
             let file = match dir.open(Name::State(copy), Mode::WriteDurable) {
                 Err(error) if error.is_io(ErrorKind::NotFound) => {
+                    // The other copy's name first, or a crash could leave this empty one alone.
+                    dir.sync()?;
                     dir.create(Name::State(copy), Mode::WriteDurable)?
                 }
                 opened => opened?,
