@@ -4,6 +4,7 @@
 //! long run. `CRASH_SEED` sets the first seed, which replays a failure.
 
 mod damage;
+mod rare;
 mod workload;
 
 use std::panic::{catch_unwind, resume_unwind};

@@ -46,12 +46,13 @@ impl Dice {
 
     /// Up to `most` bytes: noise, or a pattern that compresses.
     pub fn bytes(&mut self, most: u64) -> Vec<u8> {
-        let mut bytes = vec![0; self.within(0..=most) as usize];
-        let mut rng = Rng::with_seed(self.seed());
-        match rng.u8(..4) {
-            0 => bytes.fill(rng.u8(..3)),
-            _ => rng.fill(&mut bytes),
-        }
+        let len = self.within(0..=most) as usize;
+        if self.one_in(4) { vec![self.pick(&[0, 1, 2]); len] } else { self.noise(len) }
+    }
+
+    pub fn noise(&mut self, len: usize) -> Vec<u8> {
+        let mut bytes = vec![0; len];
+        Rng::with_seed(self.seed()).fill(&mut bytes);
         bytes
     }
 }

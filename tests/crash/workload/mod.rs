@@ -61,7 +61,7 @@ impl std::ops::AddAssign for Tally {
 type Step = fn(&mut World) -> Result<()>;
 
 /// Each step, with how often it is drawn.
-const STEPS: [(u64, &str, Step); 20] = [
+const STEPS: [(u64, &str, Step); 21] = [
     (56, "save", World::save),
     (26, "submit a save", World::submit_save),
     (4, "wait", World::wait),
@@ -71,6 +71,7 @@ const STEPS: [(u64, &str, Step); 20] = [
     (5, "set a membership", World::set_membership),
     (5, "set the metadata", World::set_metadata),
     (20, "compact", World::compact),
+    (3, "leave stragglers", World::leave_stragglers),
     (7, "create a snapshot", World::create_snapshot),
     (7, "receive a snapshot", World::receive_snapshot),
     (2, "remove a group", World::remove_group),

@@ -185,6 +185,8 @@ impl World {
             self.excuse(&error);
             self.crash();
         }
+        // Only a full disk keeps an index from being written.
+        assert!(self.plan.faults || self.store().recovery().rescanned.is_empty());
     }
 
     fn drop_handles(&mut self) {

@@ -12,6 +12,8 @@ use super::world::{Marks, World};
 /// The first ids are busy, and the others mostly idle.
 const GROUPS: [u64; 16] = [0, 0, 0, 0, 0, 0, 0, 0, 0, 7, 7, 7, 2, 300, 4, u64::MAX];
 
+const ENDLESS: usize = 1000;
+
 /// A group as the model and the store have it.
 pub struct Target {
     pub id: u64,
@@ -311,13 +313,36 @@ impl World {
         self.write(id, [group], || storage.compact(first))
     }
 
-    pub fn run_background(&mut self) -> Result<()> {
-        let store = self.store();
-        for _ in 0..self.dice.pick(&[1, 2, 4, 30]) {
-            if !store.run_background() {
-                break;
+    /// Buries a few entries of some groups among many dead ones, so that they come to be moved.
+    pub fn leave_stragglers(&mut self) -> Result<()> {
+        let busy = self.target()?.id;
+        for _ in 0..self.dice.within(3..=8) {
+            let any = self.any_id();
+            for (id, len) in [(any, 10), (busy, 3 << 10)] {
+                let Some(Target { mut group, storage, .. }) = self.target_of(id) else { continue };
+                group.term = group.term.max(1);
+                let mut entries = self.entries(group.last() + 1, group.term, 1);
+                entries[0].data = self.dice.noise(len).into();
+                let voted = group.clone();
+                group.append(&entries, 0);
+                let (pending, mark) =
+                    self.submit(id, [voted, group], || storage.submit_save(&entries, None))?;
+                self.pending.push((pending, vec![mark]));
             }
         }
+        let Target { id, mut group, storage } = self.target_of(busy).expect("it was there");
+        let applied = group.last() - 1;
+        group.mark_applied(applied);
+        self.write(id, [group.clone()], || storage.mark_applied(applied))?;
+        group.compact(applied + 1);
+        self.write(id, [group], || storage.compact(applied + 1))
+    }
+
+    pub fn run_background(&mut self) -> Result<()> {
+        let store = self.store();
+        let most = self.dice.pick(&[1, 2, 4, ENDLESS]);
+        let done = (0..most).take_while(|_| store.run_background()).count();
+        assert!(done < ENDLESS, "the background work of an idle store does not end");
         Ok(())
     }
 }
