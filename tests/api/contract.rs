@@ -121,7 +121,6 @@ fn entries_outside_the_log_are_compacted_or_unavailable() {
 }
 
 #[test]
-#[ignore = "waits on a fix"]
 fn a_failed_read_is_neither_compacted_nor_unavailable_and_names_file_and_offset() {
     let sim = SimFileSystem::new(0);
     let storage = found(sim.options().cache_bytes(0));

@@ -93,7 +93,6 @@ fn assert_healed_or_reported(
 }
 
 #[test]
-#[ignore = "waits on a fix"]
 fn damage_anywhere_in_a_closed_store_is_healed_or_reported() {
     let sim = SimFileSystem::new(0);
     let expected = view(&eventful_store(&sim));
@@ -101,7 +100,6 @@ fn damage_anywhere_in_a_closed_store_is_healed_or_reported() {
 }
 
 #[test]
-#[ignore = "waits on a fix"]
 fn after_a_crash_damage_to_what_the_state_file_counts_is_healed_or_reported() {
     let sim = SimFileSystem::new(0);
     let storage = eventful_store(&sim);
@@ -111,7 +109,6 @@ fn after_a_crash_damage_to_what_the_state_file_counts_is_healed_or_reported() {
 }
 
 #[test]
-#[ignore = "waits on a fix"]
 fn after_a_crash_damage_that_a_later_write_vouches_for_is_healed_or_reported() {
     let sim = SimFileSystem::new(0);
     let storage = eventful_store(&sim);
@@ -178,7 +175,6 @@ fn sign_frame(bytes: &mut [u8], at: usize) {
 }
 
 #[test]
-#[ignore = "waits on a fix"]
 fn a_forged_length_is_refused_without_being_allocated() {
     let crashed = SimFileSystem::new(0);
     let storage = eventful_store(&crashed);

@@ -1,6 +1,8 @@
 //! A second process, which writes to a store until it is stopped and reports all that it does.
 
+use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::process::{self, ChildStdout, Command, Stdio};
 use std::{env, thread};
@@ -79,12 +81,14 @@ fn write_until_stopped() {
     let is_named = |io: &Io| env::var("CHILD_IO").unwrap() == format!("{io:?}");
     let options = Io::BOTH.into_iter().find(is_named).unwrap().options();
     let mut rng = fastrand::Rng::with_seed(env::var("CHILD_SEED").unwrap().parse().unwrap());
-    let store = options.open_store(dir).unwrap();
+    let store = options.open_store(&dir).unwrap();
+    let pulse = Path::new(&dir).join("pulse");
+    let pulse = &File::options().read(true).append(true).create(true).open(pulse).unwrap();
     thread::scope(|scope| {
         for id in store.groups() {
             let (storage, rng) = (store.group(id).unwrap(), rng.fork());
             scope.spawn(move || {
-                let error = write(id, &storage, rng).unwrap_err();
+                let error = write(id, &storage, pulse, rng).unwrap_err();
                 report(id, Event::Failed(format!("{error:?}")));
             });
         }
@@ -92,7 +96,10 @@ fn write_until_stopped() {
 }
 
 /// Appends, overwrites, votes, takes snapshots and compacts, until a call fails.
-fn write(id: u64, storage: &DiskStorage, mut rng: fastrand::Rng) -> Result<()> {
+fn write(id: u64, storage: &DiskStorage, pulse: &File, mut rng: fastrand::Rng) -> Result<()> {
+    // A process outlives a shutdown of its file system, as it would no power cut, and ext4 may then
+    // report success for a sync that it gave up. A read that still works shows that it was in time.
+    let acknowledge = |event| pulse.read_at(&mut [0], 0).map(|_| report(id, event));
     let state = try_view(storage)?.hard_state;
     let (mut term, mut commit, mut last) = (state.term + 1, state.commit, storage.last_index()?);
     loop {
@@ -109,13 +116,13 @@ fn write(id: u64, storage: &DiskStorage, mut rng: fastrand::Rng) -> Result<()> {
             continue;
         }
         storage.save(&save.entries(id), Some(&save.hard_state()))?;
-        report(id, Event::Durable);
+        acknowledge(Event::Durable)?;
         if rng.u8(..25) == 0 {
             write_snapshot(storage, commit, &state_at(commit))?;
-            report(id, Event::Snapshot(commit));
+            acknowledge(Event::Snapshot(commit))?;
             let first = commit.saturating_sub(rng.u64(..10));
             storage.compact(first)?;
-            report(id, Event::Compacted(first));
+            acknowledge(Event::Compacted(first))?;
         }
     }
 }

@@ -115,7 +115,11 @@ impl Account {
         let terms = found.entries.iter().map(|entry| entry.term);
         let terms = Vec::from_iter([found.term_before].into_iter().chain(terms));
         while self.terms.get(first as usize - 1..) != Some(&terms) || self.commit < state.commit {
-            assert!(self.close_oldest().is_some(), "group {id} has {found:?}, not {self:?}");
+            let (span, last) = (&found.span, self.terms.len() - 1);
+            assert!(
+                self.close_oldest().is_some(),
+                "group {id} has {span:?} and {state:?}, which fits no save up to {last}"
+            );
         }
         assert!(found.entries.iter().all(|entry| *entry == entry_at(id, entry.index, entry.term)));
         assert!((self.term..=newest_term).contains(&state.term), "{state:?}");
