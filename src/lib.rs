@@ -82,6 +82,7 @@ mod engine;
 
 mod store;
 
+pub mod inspect;
 mod node;
 
 #[cfg(feature = "testing")]

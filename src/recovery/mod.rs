@@ -9,8 +9,9 @@ mod survey;
 use std::path::PathBuf;
 
 pub use apply::{Recovered, apply};
-pub use plan::plan;
-pub use survey::survey;
+pub use plan::{Plan, plan};
+pub use replay::Replay;
+pub use survey::{Stray, survey};
 
 /// What opening a store found, and what it did about it. None of it lost acknowledged data:
 /// where that is damaged, opening fails.

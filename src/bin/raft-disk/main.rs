@@ -1,0 +1,190 @@
+//! The `raft-disk` command: arguments and printing around [`raft_disk::inspect`].
+
+mod args;
+mod bar;
+mod dump;
+mod text;
+
+use std::io::{self, BufWriter, ErrorKind, Write};
+use std::path::Path;
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser};
+use raft_disk::inspect::{Finding, Impact, Inspector, Operation};
+use raft_disk::{Error, Identity, Quarantine, Result};
+use serde::Serialize;
+use serde_json::json;
+
+use args::{Cli, Command, Payload, Target};
+use bar::Bar;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Status {
+    Sound = 0,
+    Damaged = 1,
+    CouldNotRun = 2,
+}
+
+impl Status {
+    /// A backup is as it should be. A store that has lost data is not, even with sound files.
+    fn of(findings: &[Finding], mark: Option<Quarantine>) -> Self {
+        let is_fatal = findings.iter().any(|finding| finding.impact == Impact::Fatal);
+        if is_fatal || mark == Some(Quarantine::LostData) { Status::Damaged } else { Status::Sound }
+    }
+}
+
+/// A result with the one fact that its reader wants first.
+#[derive(Serialize)]
+struct Report<'a, T> {
+    sound: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    applied: Option<bool>,
+    #[serde(flatten)]
+    details: &'a T,
+}
+
+struct Session {
+    json: bool,
+    out: BufWriter<io::StdoutLock<'static>>,
+    bar: Bar,
+}
+
+fn main() -> ExitCode {
+    let Cli { json, command } = Cli::parse();
+    if let Err(message) = check(&command, json) {
+        Cli::command().error(clap::error::ErrorKind::ArgumentConflict, message).exit();
+    }
+    let bar = Bar::new(matches!(command, Command::Dump(_)));
+    let out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
+    let mut session = Session { json, out, bar };
+    let status = session.run(command).unwrap_or_else(|error| session.fail(&error));
+    ExitCode::from(status as u8)
+}
+
+fn check(command: &Command, json: bool) -> Result<(), &'static str> {
+    let Command::Dump(dump) = command else { return Ok(()) };
+    if json && (dump.content || dump.payload == Payload::Raw) {
+        return Err("raw bytes cannot be printed as --json");
+    }
+    let is_backwards = dump.from.zip(dump.to).is_some_and(|(from, to)| from > to);
+    if is_backwards { Err("--from is after --to") } else { Ok(()) }
+}
+
+impl Session {
+    fn run(&mut self, command: Command) -> Result<Status> {
+        match command {
+            Command::Info { dir } => {
+                let info = self.inspect(&dir).info()?;
+                self.report(Status::of(&info.findings, info.mark), None, &info, text::info)
+            }
+            Command::Dump(args) => {
+                let dumped = dump::run(&self.inspect(&args.dir), &args, self.json, &mut self.out);
+                self.bar.clear();
+                dumped?;
+                Ok(self.out.flush().map(|()| Status::Sound)?)
+            }
+            Command::Verify { dir } => {
+                let found = self.inspect(&dir).verify()?;
+                self.report(
+                    Status::of(&found.findings, found.mark),
+                    None,
+                    &found,
+                    text::verification,
+                )
+            }
+            Command::Backup { dir, to } => {
+                let copy = self.inspect(&dir).backup(to)?;
+                self.report(Status::Sound, None, &copy, text::copy)
+            }
+            Command::Restore { backup, to } => {
+                let copy = self.inspect(&backup).restore(to)?;
+                self.report(Status::Sound, None, &copy, text::copy)
+            }
+            Command::Repair(Target { dir, apply }) => {
+                self.operate(self.inspect(&dir).repair()?, apply)
+            }
+            Command::ForceMembership { target, voters, learners, group, cluster, node } => {
+                let identity = cluster.zip(node).map(|(cluster, node)| Identity { cluster, node });
+                let inspector = self.inspect(&target.dir);
+                self.operate(
+                    inspector.force_membership((voters, learners), group, identity)?,
+                    target.apply,
+                )
+            }
+            Command::Rejoin { target, node, cluster } => {
+                self.operate(self.inspect(&target.dir).rejoin(node, cluster)?, target.apply)
+            }
+        }
+    }
+
+    fn inspect(&self, dir: &Path) -> Inspector {
+        let bar = self.bar.clone();
+        Inspector::new(dir).on_progress(move |progress| bar.show(progress))
+    }
+
+    /// The status is that of the store as it is left.
+    fn operate(&mut self, operation: Operation, apply: bool) -> Result<Status> {
+        let plan = if apply { operation.apply()? } else { operation.plan().clone() };
+        let status = if apply {
+            Status::of(&[], plan.mark)
+        } else {
+            Status::of(&plan.findings, plan.old_mark)
+        };
+        let applied = apply && plan.originals.is_some();
+        self.report(status, Some(applied), &plan, |out, plan| text::plan(out, plan, applied))
+    }
+
+    /// The status stands even if nobody reads the report to its end.
+    fn report<T: Serialize>(
+        &mut self,
+        status: Status,
+        applied: Option<bool>,
+        details: &T,
+        as_text: impl FnOnce(&mut dyn Write, &T) -> io::Result<()>,
+    ) -> Result<Status> {
+        self.bar.clear();
+        let report = Report { sound: status == Status::Sound, applied, details };
+        let written = match self.json {
+            true => json_line(&mut self.out, &report),
+            false => as_text(&mut self.out, details),
+        };
+        match written.and_then(|()| self.out.flush()) {
+            Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
+            _ => Ok(status),
+        }
+    }
+
+    fn fail(&mut self, error: &Error) -> Status {
+        self.bar.clear();
+        let (status, message) = match error {
+            Error::Application(cause) if cause.kind() == ErrorKind::BrokenPipe => {
+                return Status::Sound;
+            }
+            Error::Application(cause) => {
+                (Status::CouldNotRun, format!("cannot write the output: {cause}"))
+            }
+            Error::Damaged(_) => {
+                (Status::Damaged, format!("{error}. `raft-disk verify` says what to do"))
+            }
+            Error::Locked { .. } => (
+                Status::CouldNotRun,
+                format!(
+                    "{error}. Files that change cannot be judged: stop the node, or look at a \
+                     backup that it takes with `Store::backup`"
+                ),
+            ),
+            _ => (Status::CouldNotRun, error.to_string()),
+        };
+        if self.json {
+            _ = json_line(&mut self.out, &json!({ "error": message }));
+        }
+        _ = self.out.flush();
+        _ = writeln!(io::stderr(), "raft-disk: {message}");
+        status
+    }
+}
+
+fn json_line(out: &mut impl Write, value: &impl Serialize) -> io::Result<()> {
+    serde_json::to_writer(&mut *out, value)?;
+    out.write_all(b"\n")
+}

@@ -1,0 +1,155 @@
+//! Reports for people to read.
+
+use std::io::{Result, Write};
+use std::ops::RangeInclusive;
+
+use indicatif::HumanBytes;
+use raft_disk::Quarantine;
+use raft_disk::inspect::{Finding, GroupInfo, GroupPlan, Impact, Info, Plan, Verification};
+
+/// Of a longer list of segments or indexes only the ends are shown. JSON has them all.
+const MOST_LISTED: usize = 10;
+
+pub fn info(out: &mut dyn Write, info: &Info) -> Result<()> {
+    if info.archive {
+        writeln!(out, "an archive of compacted segments")?;
+    } else {
+        writeln!(out, "identity      {}", or(info.identity, "none"))?;
+        writeln!(out, "last stop     {}", if info.clean { "clean close" } else { "not clean" })?;
+        writeln!(out, "groups        {}", info.groups.len())?;
+    }
+    writeln!(out, "disk use      {}", HumanBytes(info.disk_bytes))?;
+    writeln!(out, "segments      {}", info.segments.len())?;
+    let segments = info.segments.iter().map(|segment| {
+        let size = or(segment.bytes.map(HumanBytes), "missing");
+        format!("{}  {size}{}", segment.file, if segment.sealed { "" } else { ", unsealed" })
+    });
+    abridge(segments.collect()).iter().try_for_each(|line| writeln!(out, "  {line}"))?;
+    info.groups.iter().try_for_each(|it| group(out, it))?;
+    if !info.findings.is_empty() || info.mark.is_some() {
+        writeln!(out)?;
+    }
+    findings(out, &info.findings, true)?;
+    mark(out, info.mark)
+}
+
+fn group(out: &mut dyn Write, group: &GroupInfo) -> Result<()> {
+    writeln!(out, "\ngroup {}", group.group)?;
+    writeln!(out, "  term        {}", or(group.term, "unknown"))?;
+    writeln!(out, "  vote        {}", or(group.vote.map(vote), "unknown"))?;
+    writeln!(out, "  commit      {}", group.commit)?;
+    writeln!(out, "  applied     {}", group.applied)?;
+    writeln!(out, "  membership  {}", or(group.membership.as_ref(), "none"))?;
+    writeln!(out, "  log         {}, {}", entries(&group.entries), HumanBytes(group.log_bytes))?;
+    for snapshot in &group.snapshots {
+        let (index, term, size) = (snapshot.index, snapshot.term, HumanBytes(snapshot.bytes));
+        writeln!(out, "  snapshot    index {index}, term {term}, {size}, {}", snapshot.file)?;
+    }
+    if group.metadata_bytes > 0 {
+        writeln!(out, "  metadata    {}", HumanBytes(group.metadata_bytes))?;
+    }
+    Ok(())
+}
+
+pub fn copy(out: &mut dyn Write, copy: &Info) -> Result<()> {
+    writeln!(out, "Copied and verified. The copy holds:\n")?;
+    info(out, copy)
+}
+
+pub fn verification(out: &mut dyn Write, found: &Verification) -> Result<()> {
+    findings(out, &found.findings, true)?;
+    let verdict = match (found.is_sound(), found.findings.is_empty()) {
+        (false, _) => "Damaged",
+        (true, false) => "Sound, with no fault that loses anything",
+        (true, true) => "Sound",
+    };
+    writeln!(out, "{verdict}: {} checked.", HumanBytes(found.bytes))?;
+    mark(out, found.mark)
+}
+
+pub fn plan(out: &mut dyn Write, plan: &Plan, applied: bool) -> Result<()> {
+    let Some(originals) = &plan.originals else {
+        writeln!(out, "{}", plan.advice)?;
+        return mark(out, plan.mark);
+    };
+    findings(out, &plan.findings, false)?;
+    writeln!(out, "{}", if applied { "Done:" } else { "Plan:" })?;
+    writeln!(out, "  the store is written anew, and replaced files are kept in {originals:?}")?;
+    if let Some(identity) = plan.identity {
+        writeln!(out, "  it belongs to {identity}")?;
+    }
+    plan.groups.iter().try_for_each(|it| group_plan(out, it))?;
+    writeln!(out, "\n{}", plan.advice)?;
+    if !applied {
+        writeln!(out, "\nNothing has been changed. Add --apply to do this.")?;
+    }
+    mark(out, if applied { plan.mark } else { plan.old_mark })
+}
+
+fn group_plan(out: &mut dyn Write, plan: &GroupPlan) -> Result<()> {
+    writeln!(out, "  group {}", plan.group)?;
+    writeln!(out, "    term {}, vote {}", plan.term, vote(plan.vote))?;
+    writeln!(out, "    log: {}", entries(&plan.entries))?;
+    writeln!(out, "    snapshot: {}", or(plan.snapshot, "none"))?;
+    writeln!(out, "    membership: {}", or(plan.membership.as_ref(), "none"))?;
+    if !plan.emptied.is_empty() {
+        let indexes = abridge(plan.emptied.iter().map(u64::to_string).collect());
+        writeln!(out, "    membership entries emptied: {}", indexes.join(", "))?;
+    }
+    if let Some(lost) = &plan.lost {
+        let (lost, committed) = (entries(lost), plan.committed);
+        writeln!(out, "    GONE from this node: {lost} (known committed: up to {committed})")?;
+    }
+    Ok(())
+}
+
+fn findings(out: &mut dyn Write, findings: &[Finding], advises: bool) -> Result<()> {
+    // Advice comes once, after all the faults in a row that share it.
+    for alike in findings.chunk_by(|a, b| a.advice == b.advice) {
+        for Finding { impact, damage, .. } in alike {
+            let impact = match impact {
+                Impact::Fatal => "FATAL",
+                Impact::Healed => "healed",
+                Impact::Harmless => "harmless",
+            };
+            writeln!(out, "{impact}: {damage}")?;
+        }
+        if advises {
+            writeln!(out, "  next step: {}", alike[0].advice)?;
+        }
+    }
+    if findings.is_empty() { Ok(()) } else { writeln!(out) }
+}
+
+fn mark(out: &mut dyn Write, mark: Option<Quarantine>) -> Result<()> {
+    let Some(reason) = mark else { return Ok(()) };
+    writeln!(
+        out,
+        "The store is marked: it {reason}, so it does not open. Next: `rejoin` under a new id, or \
+         `force-membership` to found a new cluster."
+    )
+}
+
+fn entries(range: &RangeInclusive<u64>) -> String {
+    match (*range.start(), *range.end()) {
+        (first, u64::MAX) => format!("any entries from {first} on"),
+        (first, last) if first > last => format!("empty, next index {first}"),
+        (first, last) => format!("entries {first} to {last}"),
+    }
+}
+
+fn vote(node: u64) -> String {
+    if node == 0 { "none".into() } else { format!("for node {node}") }
+}
+
+fn or(value: Option<impl ToString>, otherwise: &str) -> String {
+    value.map_or(otherwise.into(), |value| value.to_string())
+}
+
+fn abridge(mut items: Vec<String>) -> Vec<String> {
+    if items.len() > MOST_LISTED + 1 {
+        let left_out = MOST_LISTED / 2..items.len() - MOST_LISTED / 2;
+        items.splice(left_out.clone(), [format!("({} more)", left_out.len())]);
+    }
+    items
+}

@@ -1,0 +1,74 @@
+//! What can be wrong with a store, and what to do about it.
+
+use crate::error::Damage;
+
+/// What a fault means for the node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize), serde(rename_all = "snake_case"))]
+pub enum Impact {
+    /// Opening the store fails, or reading a live entry, or reading the newest snapshot.
+    Fatal,
+    /// The node mends it, or works round it, with nothing lost.
+    Healed,
+    /// It is in bytes that the node does not need.
+    Harmless,
+}
+
+/// One fault.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+#[non_exhaustive]
+pub struct Finding {
+    /// What it means for the node.
+    pub impact: Impact,
+    /// Where it is, and which entries it touches.
+    #[cfg_attr(feature = "serde", serde(flatten))]
+    pub damage: Damage,
+    /// What to do next.
+    pub advice: &'static str,
+}
+
+/// The kinds of fault, as far as their impact or their advice differs.
+#[derive(Clone, Copy, Debug)]
+pub enum Kind {
+    Log,
+    Snapshot,
+    State,
+    Archive,
+    StateCopy,
+    TornTail,
+    Index,
+    DeadBytes,
+    OldSnapshot,
+    Foreign,
+}
+
+impl Kind {
+    pub fn at(self, damage: Damage) -> Finding {
+        use Impact::{Fatal, Harmless, Healed};
+        let (impact, advice) = match self {
+            Kind::Log => {
+                (Fatal, "run `repair` to see what can be saved, or `rejoin` as a new node")
+            }
+            Kind::Snapshot => (
+                Fatal,
+                "run `repair`, which falls back on an older snapshot or on the log if it can",
+            ),
+            Kind::State => (
+                Fatal,
+                "the term and the vote are unknown, so this node must not vote under its id again: \
+                 `rejoin` as a new node, or, if no other node is left, `repair` and `force-membership`",
+            ),
+            Kind::Archive => (Fatal, "no node needs this file: take another copy of it, if any"),
+            Kind::StateCopy => (Healed, "none: the next open writes it again from the other copy"),
+            Kind::TornTail => {
+                (Healed, "none: it was never acknowledged, and the next open drops it")
+            }
+            Kind::Index => (Healed, "none: the node rebuilds it in memory. `repair` rewrites it"),
+            Kind::DeadBytes => (Harmless, "no live entry is there, but check the disk"),
+            Kind::OldSnapshot => (Harmless, "a newer snapshot replaces it, but check the disk"),
+            Kind::Foreign => (Harmless, "the node leaves it alone. `repair` moves it aside"),
+        };
+        Finding { impact, damage, advice }
+    }
+}

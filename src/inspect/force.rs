@@ -1,0 +1,157 @@
+//! The two ways on for a node that cannot go on as it was: a new cluster, or a new id.
+
+use std::collections::BTreeMap;
+
+use raft::eraftpb::ConfState;
+
+use super::examine::Examined;
+use super::progress::Meter;
+use super::rebuild::{Blueprint, Draft, is_membership_change};
+use super::view::View;
+use super::{GroupPlan, Impact, Inspector, Operation};
+use crate::error::{Error, Identity, Result};
+use crate::format::membership::Membership;
+use crate::format::record::Change;
+use crate::fs::Access;
+use crate::state::GroupState;
+
+const FORCED: &str = "This founds a new cluster from this node's data. All of its log counts as \
+    committed, and writes that only other nodes had are gone for good. No other node may ever start \
+    again on its old data, or there will be two clusters: every other member begins with an empty \
+    store, and gets a snapshot.";
+const REJOINED: &str = "The store becomes empty. Remove the node's old id from the cluster and add \
+    the new one, clear any state that the application keeps by itself, and start the node under the \
+    new id: the leader sends it a snapshot.";
+
+fn refuse<T>(what: &'static str, reason: &'static str) -> Result<T> {
+    Err(Error::Invalid { what, reason })
+}
+
+impl Inspector {
+    /// Plans to give one group, or all, a membership that no quorum agreed to, and to lift any
+    /// mark. This is the way on after a lost quorum, and how a backup founds a new cluster.
+    ///
+    /// The whole log becomes committed, in a new term. Its membership entries become empty ones,
+    /// and the snapshot gets the new membership, so that neither a restart nor a joiner sees the old
+    /// one. `identity` replaces the stored one. A damaged store needs [`repair`](Self::repair) first.
+    pub fn force_membership(
+        &self,
+        membership: impl Into<ConfState>,
+        group: Option<u64>,
+        identity: Option<Identity>,
+    ) -> Result<Operation<'_>> {
+        let membership = Membership::from(&membership.into());
+        membership.validate().or_else(|why| refuse("membership", why.0))?;
+        let store = self.examine_store(Access::Exclusive)?;
+        let (view, identity) = (&store.view, identity.or(store.state.identity));
+        group.map(|id| view.group(id)).transpose()?;
+        if identity.is_some_and(|identity| !membership.lists[0].contains(&identity.node)) {
+            return refuse("membership", "the store's own node is not among its voters");
+        }
+        if group.is_some() && view.groups.len() > 1 && store.state.quarantine.is_some() {
+            return refuse("group", "the mark is on the whole store, so all groups must be forced");
+        }
+        let findings = self.verify_store(&store)?.findings;
+        if let Some(fatal) = findings.iter().find(|finding| finding.impact == Impact::Fatal) {
+            return Err(fatal.damage.clone().into());
+        }
+
+        let meter = self.meter("reading", view.groups.values().map(|it| it.bytes).sum());
+        let (mut drafts, mut plans) = (BTreeMap::new(), Vec::new());
+        for (&id, now) in &view.groups {
+            // A group that never received anything has nothing to found a cluster on.
+            if group.is_none_or(|only| only == id) && now.last > 0 {
+                let (draft, emptied) = force(view, id, &membership, &meter)?;
+                plans.push(GroupPlan { emptied, ..GroupPlan::new(id, now, &draft) });
+                drafts.insert(id, draft);
+            } else {
+                drafts.insert(id, Draft::new(now.state.clone(), now.last));
+            }
+        }
+        if plans.is_empty() {
+            return refuse("store", "it holds no data to found a cluster on");
+        }
+        let blueprint = Blueprint { identity, mark: None, groups: drafts };
+        Operation::new(self, store, blueprint, (findings, plans), FORCED)
+    }
+
+    /// Plans to empty the store, however damaged, so that it can join its cluster as node `node`.
+    ///
+    /// Groups keep their terms, votes and metadata, and any mark is lifted. The new identity is of
+    /// `cluster`, or of the stored one; with neither, the store has none and cannot check the id.
+    pub fn rejoin(&self, node: u64, cluster: Option<u64>) -> Result<Operation<'_>> {
+        let store = self.examine_store(Access::Exclusive)?;
+        let cluster = cluster.or(store.state.identity.map(|identity| identity.cluster));
+        if node == 0 {
+            return refuse("node id", "0 is not a node id");
+        }
+        let stays = store.state.identity.is_none_or(|old| Some(old.cluster) == cluster);
+        if stays && knows(&store, node) {
+            return refuse(
+                "node id",
+                "the cluster has used it, and a rejoining node needs a new one",
+            );
+        }
+        let (mut drafts, mut plans) = (BTreeMap::new(), Vec::new());
+        for (&id, now) in &store.view.groups {
+            let GroupState { epoch, term, vote, ref metadata, .. } = now.state;
+            let (epoch, metadata) = (store.state.next_epoch.max(epoch + 1), metadata.clone());
+            let state = GroupState { epoch, term, vote, metadata, ..GroupState::default() };
+            let draft = Draft::new(state, 0);
+            plans.push(GroupPlan::new(id, now, &draft));
+            drafts.insert(id, draft);
+        }
+        let identity = cluster.map(|cluster| Identity { cluster, node });
+        let (blueprint, findings) =
+            (Blueprint { identity, mark: None, groups: drafts }, store.findings.clone());
+        Operation::new(self, store, blueprint, (findings, plans), REJOINED)
+    }
+}
+
+fn knows(store: &Examined, node: u64) -> bool {
+    let names = |state: &GroupState| {
+        state.vote == node || state.memberships.iter().any(|(_, it)| it.contains(node))
+    };
+    store.state.identity.is_some_and(|identity| identity.node == node)
+        || store.view.groups.values().any(|group| names(&group.state))
+}
+
+/// The group under `membership`, and the indexes of its membership entries.
+fn force(
+    view: &View,
+    id: u64,
+    membership: &Membership,
+    meter: &Meter,
+) -> Result<(Draft, Vec<u64>)> {
+    let now = view.group(id)?;
+    let mut state = now.state.clone();
+    if state.recovery_point() < state.compacted {
+        return refuse("store", "a group has lost the snapshot that its log goes on from");
+    }
+    let (mut emptied, mut first_is_void) = (Vec::new(), false);
+    view.read(id, now.indexes(), meter, |entries| {
+        for entry in entries.iter() {
+            emptied.extend(is_membership_change(entry).then_some(entry.index));
+            first_is_void |=
+                entry.index == 1 && (is_membership_change(entry) || entry.data.is_empty());
+        }
+        Ok(())
+    })?;
+    // A joiner that is fed from entry 1 gets no snapshot, and so no membership.
+    if state.compacted == 0 {
+        if state.recovery_point() == 0 && !first_is_void {
+            return refuse(
+                "store",
+                "joiners need a snapshot, and nothing covers a group's entry 1",
+            );
+        }
+        let term = now.place(1).expect("the log was just read").term;
+        state.apply(&Change::Compact { index: 1, term });
+        state.applied = state.applied.max(first_is_void.into());
+    }
+    state.memberships = vec![(state.compacted, membership.clone().into())];
+    state.snapshots = state.snapshot().copied().into_iter().collect();
+    let Some(term) = state.term.checked_add(1) else { return refuse("store", "no term is left") };
+    (state.term, state.vote, state.commit) = (term, 0, now.last);
+    Ok((Draft { state, last: now.last, forced: Some(membership.clone()) }, emptied))
+}

@@ -1,0 +1,106 @@
+//! Piecing a state together from segments and snapshots, when the state file cannot be trusted.
+//!
+//! The result is never good enough to vote with. It lets the data be read, and found a new cluster.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::progress::Meter;
+use super::salvage::Remains;
+use super::snapshot;
+use crate::disk::{Dir, Name, Stage};
+use crate::error::{Error, Result};
+use crate::format::block::Stretch;
+use crate::format::header::Kind;
+use crate::format::record::{Change, SnapshotInfo};
+use crate::fs::Mode;
+use crate::state::{GroupState, Reading, SegmentState, State};
+
+pub fn guess(dir: &Dir, names: &[Name], meter: &Meter) -> Result<(State, Remains)> {
+    let mut state = with_segments(dir, names)?;
+    let remains = Remains::gather(dir, &state, &[], meter)?;
+    let mut written = BTreeMap::<u64, Vec<Stretch>>::new();
+    for run in remains.pieces.iter().flat_map(|(_, runs, _)| runs) {
+        written.entry(run.stretch.group).or_default().push(run.stretch);
+    }
+    for (&id, stretches) in &written {
+        let group = state.groups.entry(id).or_default();
+        group.epoch = stretches.iter().map(|stretch| stretch.epoch).fold(group.epoch, u64::max);
+        stretches.iter().for_each(|stretch| reach_term(group, stretch.term));
+    }
+    state.groups.values_mut().for_each(|group| group.snapshots.clear());
+    names.iter().try_for_each(|&name| add_snapshot(dir, name, &mut state))?;
+    if state.groups.is_empty() {
+        state.groups.insert(0, GroupState::default());
+    }
+    for (id, group) in &mut state.groups {
+        join(group, written.get(id).map_or(&[], Vec::as_slice));
+    }
+    Ok((state, remains))
+}
+
+/// What is left of the state file, however old, with the segments that are there now.
+fn with_segments(dir: &Dir, names: &[Name]) -> Result<State> {
+    let mut headers = Vec::new();
+    for &name in names {
+        if let Name::Segment(number) = name {
+            let header = dir.open(name, Mode::Read)?.header(Kind::Segment)?;
+            headers.extend(header.ok().filter(|header| header.number == number));
+        }
+    }
+    let has_segments = |state: &State| headers.iter().any(|header| header.store == state.store);
+    let newest = [Reading::of(dir, 0)?, Reading::of(dir, 1)?]
+        .into_iter()
+        .filter_map(|copy| Some((copy.state?, copy.number)))
+        .max_by_key(|(state, number)| (has_segments(state), *number));
+    let store = headers.first().map(|header| header.store);
+    let mut state = match newest {
+        Some((state, _)) if store.is_none() || has_segments(&state) => state,
+        _ => State::new(store.unwrap_or(0), None),
+    };
+    let own = headers.iter().filter(|header| header.store == state.store);
+    state.segments = own.map(|it| (it.number, SegmentState { salt: it.salt, end: None })).collect();
+    (state.sealed_frame, state.closed) = (0, None);
+    Ok(state)
+}
+
+fn reach_term(group: &mut GroupState, term: u64) {
+    if term > group.term {
+        group.apply(&Change::Vote { term, vote: 0 });
+    }
+}
+
+/// Names come by group and index, so the log ends up going on from the newest snapshot.
+fn add_snapshot(dir: &Dir, name: Name, state: &mut State) -> Result<()> {
+    let Name::Snapshot(named, Stage::Whole) = name else { return Ok(()) };
+    let (header, len) = match snapshot::header(dir, named) {
+        Ok(found) if found.0.index == named.index => found,
+        Ok(_) | Err(Error::Damaged(_)) => return Ok(()),
+        Err(error) => return Err(error),
+    };
+    let group = state.groups.entry(named.group).or_default();
+    let (index, term) = (header.index, header.term);
+    reach_term(group, term);
+    group.snapshots.push(SnapshotInfo { id: header.id, file: named.file, index, term, len });
+    if index >= group.compacted {
+        group.apply(&Change::Membership { index, membership: Arc::new(header.membership) });
+        group.apply(&Change::Compact { index, term });
+    }
+    Ok(())
+}
+
+/// Keeps the entries only if they continue from where the group now begins.
+fn join(group: &mut GroupState, stretches: &[Stretch]) {
+    let epoch = group.epoch;
+    let term = |index: u64| {
+        let holds = |it: &&Stretch| it.epoch == epoch && (it.first..it.end()).contains(&index);
+        stretches.iter().rfind(holds).map(|stretch| stretch.term)
+    };
+    // A founder's log begins at 2.
+    if group.compacted == 0 && term(1).is_none() && term(2).is_some() {
+        (group.compacted, group.compacted_term, group.applied) = (1, 1, 1);
+    }
+    let diverges = term(group.compacted).is_some_and(|term| term != group.compacted_term)
+        || term(group.compacted + 1).is_some_and(|term| term < group.compacted_term);
+    group.epoch += u64::from(diverges);
+}

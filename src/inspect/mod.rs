@@ -1,0 +1,98 @@
+//! The operator's tools: look inside a stopped store, check it, copy it, mend it.
+//!
+//! The `raft-disk` command is a thin layer over this module. Nothing here loads a log or a
+//! snapshot whole.
+//!
+//! ```
+//! use raft_disk::inspect::Inspector;
+//! # let root = tempfile::tempdir()?;
+//! # let (dir, copy) = (root.path().join("node"), root.path().join("backup"));
+//! let storage = raft_disk::DiskStorage::create(&dir)?;
+//! storage.bootstrap((vec![1, 2, 3], vec![]))?;
+//! storage.store().backup(&copy)?;
+//!
+//! // A backup must not vote as the node that it came from, but it can found a new cluster.
+//! let backup = Inspector::new(&copy);
+//! assert!(backup.verify()?.is_sound());
+//! backup.force_membership((vec![7], vec![]), None, None)?.apply()?;
+//! assert_eq!(backup.info()?.groups[0].membership.as_ref().unwrap().voters, [7]);
+//! # Ok::<(), raft_disk::Error>(())
+//! ```
+
+// Reading. Each module uses only those above it.
+mod finding;
+mod frames;
+mod members;
+mod progress;
+mod snapshot;
+mod view;
+
+mod archive;
+mod salvage;
+
+mod guess;
+
+mod examine;
+
+mod dump;
+mod info;
+mod verify;
+
+// Writing.
+mod log_writer;
+
+mod rebuild;
+
+mod backup;
+mod operation;
+
+mod force;
+mod repair;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+pub use finding::{Finding, Impact};
+pub use info::{GroupInfo, Info, SegmentInfo, SnapshotFile};
+pub use members::{Members, MembershipChange, Step};
+pub use operation::{GroupPlan, Operation, Plan};
+pub use progress::Progress;
+pub use snapshot::Chunk;
+pub use verify::Verification;
+
+use crate::options::Options;
+
+/// The directory of a store that is not running, of a backup, or of an archive.
+///
+/// Each call holds the directory's lock, so on a running node's directory it fails with
+/// [`Error::Locked`](crate::Error::Locked). Only [`Operation::apply`] ever writes to it.
+pub struct Inspector {
+    path: PathBuf,
+    options: Options,
+    on_progress: progress::Listener,
+}
+
+impl std::fmt::Debug for Inspector {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Inspector").field(&self.path).finish()
+    }
+}
+
+impl Inspector {
+    /// Names the directory. Nothing is read yet.
+    pub fn new(dir: impl Into<PathBuf>) -> Self {
+        Inspector { path: dir.into(), options: Options::new(), on_progress: Arc::new(|_| ()) }
+    }
+
+    /// Gives the file system, and the segment size and compression of what is written.
+    #[must_use]
+    pub fn options(self, options: Options) -> Self {
+        Inspector { options, ..self }
+    }
+
+    /// Has long work report how far it is. `listener` is called often, and from several threads.
+    #[must_use]
+    pub fn on_progress(self, listener: impl Fn(Progress) + Send + Sync + 'static) -> Self {
+        Inspector { on_progress: Arc::new(listener), ..self }
+    }
+}

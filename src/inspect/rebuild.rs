@@ -1,0 +1,169 @@
+//! Writing a new store from a view of another: the one way in which the tools write.
+//!
+//! The new store has an id of its own, and its files have unused names. They are written, made
+//! durable and read back before any state file names them. Until then they are strays to an old
+//! store in the same directory, and in any other they are a store that does not open.
+
+use std::collections::BTreeMap;
+
+use raft::eraftpb::{Entry, EntryType};
+
+use super::finding::Kind;
+use super::frames::Frames;
+use super::log_writer::LogWriter;
+use super::progress::Meter;
+use super::view::View;
+use super::{Inspector, snapshot};
+use crate::disk::{Appender, Dir, Name};
+use crate::error::{Damage, Identity, Quarantine, Result};
+use crate::format::membership::Membership;
+use crate::format::record::SnapshotInfo;
+use crate::fs::Mode;
+use crate::segment;
+use crate::snapshot::file_name;
+use crate::state::{GroupState, Reading, State, StateFile};
+
+/// The store that is to be.
+#[derive(Debug)]
+pub struct Blueprint {
+    pub identity: Option<Identity>,
+    pub mark: Option<Quarantine>,
+    pub groups: BTreeMap<u64, Draft>,
+}
+
+#[derive(Debug)]
+pub struct Draft {
+    pub state: GroupState,
+    pub last: u64,
+    /// It replaces the membership in the snapshots, and membership entries are emptied.
+    pub forced: Option<Membership>,
+}
+
+/// Where the data comes from.
+#[derive(Clone, Copy)]
+pub struct Source<'a> {
+    pub view: &'a View,
+    /// Numbers and epochs go on from these, so that they stay unique within an archive.
+    pub next_segment: u64,
+    pub next_epoch: u64,
+}
+
+impl Draft {
+    pub fn new(state: GroupState, last: u64) -> Self {
+        Draft { state, last, forced: None }
+    }
+}
+
+pub fn is_membership_change(entry: &Entry) -> bool {
+    entry.get_entry_type() != EntryType::EntryNormal
+}
+
+impl Inspector {
+    /// Writes all but the state file into `to`. After an error none of it is left.
+    pub(super) fn write_files(&self, source: Source, plan: &Blueprint, to: &Dir) -> Result<State> {
+        let (before, _) = to.list()?;
+        let mut state = State::new(to.random(), plan.identity);
+        (state.quarantine, state.next_epoch) = (plan.mark, source.next_epoch);
+        let taken = before.iter().filter_map(|name| match name {
+            Name::Segment(number) => Some(number + 1),
+            _ => None,
+        });
+        state.next_segment = taken.fold(source.next_segment.max(1), u64::max);
+
+        let written = self.copy(source.view, plan, to, &mut state).and_then(|snapshots| {
+            to.sync()?;
+            self.read_back(to, &state, &snapshots)
+        });
+        if written.is_err() {
+            let now = to.list().map_or(Vec::new(), |(names, _)| names);
+            let added = now.into_iter().filter(|name| before.binary_search(name).is_err());
+            added.for_each(|name| _ = to.remove(name));
+        }
+        written.map(|()| state)
+    }
+
+    /// Returns the snapshots that were written. One that is unchanged and in place stays as it is.
+    fn copy(
+        &self,
+        view: &View,
+        plan: &Blueprint,
+        to: &Dir,
+        state: &mut State,
+    ) -> Result<Vec<(u64, SnapshotInfo)>> {
+        let from = &view.files.dir;
+        let moves = |draft: &Draft| draft.forced.is_some() || from.path() != to.path();
+        let moved = plan.groups.values().filter(|draft| moves(draft));
+        let lens = moved.flat_map(|draft| &draft.state.snapshots).map(|info| info.len);
+        let logs = view.groups.values().map(|group| group.bytes);
+        let meter = self.meter("copying", lens.chain(logs).fold(0, u64::saturating_add));
+
+        let (mut log, mut snapshots) = (LogWriter::new(to, &self.options, state), Vec::new());
+        for (&id, draft) in &plan.groups {
+            let mut group = draft.state.clone();
+            for info in group.snapshots.iter_mut().filter(|_| moves(draft)) {
+                *info = self.copy_snapshot((from, id, info), to, draft.forced.as_ref(), &meter)?;
+                snapshots.push((id, *info));
+            }
+            view.read(id, group.compacted + 1..draft.last + 1, &meter, |entries| {
+                let is_void =
+                    |entry: &&mut Entry| draft.forced.is_some() && is_membership_change(entry);
+                for entry in entries.iter_mut().filter(is_void) {
+                    *entry = Entry { index: entry.index, term: entry.term, ..Entry::default() };
+                }
+                log.append(id, &group, entries)
+            })?;
+            state.next_epoch = state.next_epoch.max(group.epoch + 1);
+            state.groups.insert(id, group);
+        }
+        log.finish(state)?;
+        Ok(snapshots)
+    }
+
+    fn copy_snapshot(
+        &self,
+        source @ (from, group, info): (&Dir, u64, &SnapshotInfo),
+        to: &Dir,
+        forced: Option<&Membership>,
+        meter: &Meter,
+    ) -> Result<SnapshotInfo> {
+        let (mut header, _) = snapshot::header(from, snapshot::name(group, info))?;
+        if let Some(membership) = forced {
+            header.membership.clone_from(membership);
+        }
+        // The bytes may differ from the original's, so no transfer must take one for the other.
+        header.id = to.random();
+        let copy = SnapshotInfo { id: header.id, file: to.random(), ..*info };
+        let file = Appender::new(to.create(file_name(group, &copy), Mode::Write)?, 0)?;
+        let len = snapshot::copy(source, file, &header, self.options.compress_snapshots, meter)?;
+        Ok(SnapshotInfo { len, ..copy })
+    }
+
+    fn read_back(&self, dir: &Dir, state: &State, snapshots: &[(u64, SnapshotInfo)]) -> Result<()> {
+        let segments: Vec<_> = state.segments.iter().collect();
+        let ends = segments.iter().filter_map(|(_, segment)| segment.end).map(u64::from);
+        let total = ends.chain(snapshots.iter().map(|(_, info)| info.len)).sum();
+        let meter = self.meter("reading back", total);
+        for (group, info) in snapshots {
+            snapshot::walk(dir, *group, info, &meter, |_| Ok(()))?;
+        }
+        let findings = self.check_all(&segments, |&(&number, known)| {
+            let file = segment::open_checked(dir, state.store, number, known.salt)?;
+            let end = known.end.map_or(0, u64::from);
+            if segment::load_index(&file, known.salt, end)?.is_none() {
+                let path = dir.path_of(Name::Segment(number));
+                return Err(Damage::at(path, end, "the index is not whole").into());
+            }
+            let breaks = Frames::scan(file, known.salt, Some(end), &meter)?.breaks;
+            Ok(breaks.into_iter().map(|it| Kind::Log.at(it.damage)).collect())
+        })?;
+        findings.into_iter().next().map_or(Ok(()), |finding| Err(finding.damage.into()))
+    }
+}
+
+/// Makes `dir` the store that `state` describes, at one moment, and then adds the second copy.
+pub fn publish(dir: &Dir, state: State) -> Result<()> {
+    StateFile::create(dir, &state)?;
+    dir.remove(Name::State(1))?;
+    let copies = [Reading::of(dir, 0)?, Reading::of(dir, 1)?];
+    StateFile::open(dir, state, &copies, 0).map(drop)
+}

@@ -1,0 +1,130 @@
+//! Deciding what to keep of a damaged store.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
+
+use super::rebuild::{Blueprint, Draft};
+use super::view::{self, GroupView};
+use super::{GroupPlan, Impact, Inspector, Operation, snapshot};
+use crate::disk::{Dir, Name};
+use crate::error::{Quarantine, Result};
+use crate::format::record::Change;
+use crate::fs::Access;
+use crate::snapshot::file_name;
+use crate::state::GroupState;
+
+const SOUND: &str = "Nothing needs repair.";
+const NOTHING_LOST: &str = "This loses nothing that was acknowledged, and adds no mark.";
+const DATA_LOST: &str = "Acknowledged data is lost. The cluster counts on this node to have it, and \
+    its leader will not send it again: under its old id the node could help elect a leader that \
+    lacks committed entries. So the store is marked, and does not open. If a quorum of other nodes \
+    is alive, nothing is lost to the cluster: use `rejoin`. If this is the best copy left, use \
+    `force-membership`, and those writes are gone for good.";
+const VOTE_LOST: &str = "The term and the vote are unknown, and so is whether the log is complete. \
+    Under its old id the node could vote twice in one term. So the store is marked, and does not \
+    open. If a quorum of other nodes is alive, use `rejoin`. If this is the best copy left, use \
+    `force-membership`.";
+
+impl Inspector {
+    /// Verifies the store, and plans to replace it with one that has all that is sound.
+    ///
+    /// Each group keeps its term and vote, and the longest log without a gap that goes on from a
+    /// snapshot or the applied mark. If anything acknowledged goes, the store is marked.
+    pub fn repair(&self) -> Result<Operation<'_>> {
+        let store = self.examine_store(Access::Exclusive)?;
+        let findings = self.verify_store(&store)?.findings;
+        let (mut holes, mut bad_snapshots) = (HashMap::<u64, Vec<_>>::new(), Vec::new());
+        for finding in &findings {
+            let damage = &finding.damage;
+            match (damage.path.file_name().and_then(Name::parse), damage.group) {
+                (Some(name @ Name::Snapshot(..)), _) => bad_snapshots.push(name),
+                (_, Some(id)) if finding.impact == Impact::Fatal => {
+                    holes.entry(id).or_default().push(view::entries(damage));
+                }
+                _ => {}
+            }
+        }
+        let (mut drafts, mut plans) = (BTreeMap::new(), Vec::new());
+        for (&id, group) in &store.view.groups {
+            let mut state = group.state.clone();
+            state.snapshots.retain(|info| !bad_snapshots.contains(&file_name(id, info)));
+            let holes = holes.get(&id).map_or(&[][..], Vec::as_slice);
+            let (draft, plan) = mend(&store.dir, id, group, state, holes)?;
+            let is_changed = plan.lost.is_some() || draft.state != group.state;
+            plans.extend(is_changed.then_some(plan));
+            drafts.insert(id, draft);
+        }
+        let (advice, mark) = match store.copies {
+            None => (VOTE_LOST, Some(Quarantine::LostData)),
+            _ if plans.iter().any(|it| it.lost.is_some()) => {
+                (DATA_LOST, Some(Quarantine::LostData))
+            }
+            _ if findings.is_empty() => (SOUND, store.state.quarantine),
+            _ => (NOTHING_LOST, store.state.quarantine),
+        };
+        let blueprint = Blueprint { identity: store.state.identity, mark, groups: drafts };
+        let mut operation = Operation::new(self, store, blueprint, (findings, plans), advice)?;
+        if operation.plan.findings.is_empty() {
+            operation.plan.originals = None;
+        }
+        Ok(operation)
+    }
+}
+
+/// `state` is the group's, less its damaged snapshots. `holes` are the entries that cannot be read.
+fn mend(
+    dir: &Dir,
+    id: u64,
+    group: &GroupView,
+    mut state: GroupState,
+    holes: &[Range<u64>],
+) -> Result<(Draft, GroupPlan)> {
+    let is_stranded = state.recovery_point() < state.compacted;
+    let (last, is_exact) = match state.snapshot().copied().filter(|_| is_stranded) {
+        // The log does not reach back to the snapshot that is left, and is of no use to it.
+        Some(info) => {
+            let membership = snapshot::header(dir, snapshot::name(id, &info))?.0.membership;
+            state.memberships = vec![(info.index, membership.into())];
+            state.apply(&Change::Compact { index: info.index, term: info.term });
+            (info.index, true)
+        }
+        None => skip_holes(group, &mut state, holes),
+    };
+    state.commit = state.commit.min(last);
+    state.memberships.retain(|(since, _)| *since <= last);
+
+    let draft = Draft::new(state, last);
+    let mut plan = GroupPlan::new(id, group, &draft);
+    if holes.iter().any(|hole| hole.end == u64::MAX) {
+        plan.lost = Some(last + 1..=u64::MAX);
+    }
+    if draft.state.recovery_point() < draft.state.compacted {
+        let end = plan.lost.map_or(last, |lost| *lost.end());
+        plan.lost = Some(draft.state.recovery_point() + 1..=end);
+    } else if !is_exact {
+        plan.lost.get_or_insert(draft.state.compacted..=draft.state.compacted);
+    }
+    Ok((draft, plan))
+}
+
+/// Begins the log at the restart point from which it reaches furthest. Gives its last index, and
+/// whether the term before its first is known for sure.
+fn skip_holes(group: &GroupView, state: &mut GroupState, holes: &[Range<u64>]) -> (u64, bool) {
+    let reach = |start: u64| {
+        let ahead = holes.iter().filter(|hole| hole.end > start + 1);
+        ahead.map(|hole| hole.start - 1).fold(group.last, u64::min).max(start)
+    };
+    let term = |index| group.place(index).map(|place| place.term);
+    let snapshots = state.snapshots.iter().map(|info| (info.index, Some(info.term)));
+    let (index, known_term) = [(state.compacted, Some(state.compacted_term))]
+        .into_iter()
+        .chain(snapshots)
+        .chain([(state.applied, term(state.applied))])
+        .filter(|(start, _)| *start >= state.compacted)
+        .min_by_key(|&(start, term)| (std::cmp::Reverse(reach(start)), term.is_none(), start))
+        .expect("the present start is among them");
+    let last = reach(index);
+    let term = known_term.or(term(index + 1)).unwrap_or(state.term);
+    state.apply(&Change::Compact { index, term });
+    (last, known_term.is_some())
+}

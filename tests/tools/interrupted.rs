@@ -1,0 +1,107 @@
+//! A tool that is stopped at any step leaves the old store, the new one, or one that is refused.
+
+use raft_disk::testing::{Failure, Fault, SimFileSystem};
+use raft_disk::{Error, Result};
+
+use crate::fixture::*;
+
+/// Gives `check` the disk after a power cut at each step of `act`, and after its end.
+fn at_every_step(
+    start: &SimFileSystem,
+    act: impl Fn(&SimFileSystem) -> Result<()>,
+    check: impl Fn(&SimFileSystem, bool),
+) {
+    for step in 0.. {
+        let sim = start.fork(step);
+        sim.crash_at(step);
+        let is_done = act(&sim).is_ok();
+        assert!(is_done || sim.has_crashed(), "{:?}", act(&start.fork(step)));
+        sim.power_cut();
+        check(&sim, is_done);
+        if is_done {
+            return;
+        }
+    }
+}
+
+fn store() -> SimFileSystem {
+    let sim = SimFileSystem::new(1);
+    let storage = plain_log(&options(&sim), DIR);
+    snapshot(&storage, 30);
+    storage.compact(21).unwrap();
+    drop(storage);
+    sim
+}
+
+fn repair(sim: &SimFileSystem) -> Result<()> {
+    inspector(sim, DIR).repair()?.apply().map(drop)
+}
+
+fn force(sim: &SimFileSystem) -> Result<()> {
+    inspector(sim, DIR).force_membership((vec![1], vec![]), None, None)?.apply().map(drop)
+}
+
+#[test]
+fn a_lossy_repair_never_leaves_a_store_that_works_and_can_be_run_again() {
+    let harms: [fn(&SimFileSystem); 2] = [
+        |sim| _ = spoil(sim, &payload(51, 2)),
+        |sim| {
+            sim.remove("/node/state.0").unwrap();
+            sim.remove("/node/state.1").unwrap();
+        },
+    ];
+    for (harm, last) in harms.into_iter().zip([49, 100]) {
+        let start = store();
+        harm(&start);
+        at_every_step(&start, repair, |sim, _| {
+            assert!(contents(sim, DIR).is_err());
+            assert!(matches!(options(sim).create(DIR), Err(Error::StoreExists { .. })));
+            repair(sim).unwrap();
+            let info = inspector(sim, DIR).info().unwrap();
+            assert_eq!((info.mark.is_some(), *info.groups[0].entries.end()), (true, last));
+        });
+    }
+}
+
+#[test]
+fn forcing_and_rejoining_are_all_or_nothing_even_with_one_state_copy() {
+    let rejoin = |sim: &SimFileSystem| inspector(sim, DIR).rejoin(4, Some(7))?.apply().map(drop);
+    for (act, lost_copy) in [(force as fn(&_) -> _, "/node/state.0"), (rejoin, "/node/state.1")] {
+        let start = store();
+        start.remove(lost_copy).unwrap();
+        let (old, finished) = (contents(&start, DIR).unwrap(), start.fork(0));
+        act(&finished).unwrap();
+        let new = contents(&finished, DIR).unwrap();
+        assert_ne!(old, new);
+        at_every_step(&start, act, |sim, is_done| {
+            let now = contents(sim, DIR).unwrap();
+            assert!(now == new || (now == old && !is_done));
+        });
+    }
+}
+
+#[test]
+fn a_restore_never_leaves_a_store_that_opens() {
+    let start = store();
+    inspector(&start, DIR).backup("/backup").unwrap();
+    let restore = |sim: &SimFileSystem| inspector(sim, "/backup").restore("/new").map(drop);
+    at_every_step(&start, restore, |sim, is_done| {
+        let is_empty = sim.list("/new").unwrap_or_default().is_empty();
+        assert!(is_empty || options(&sim.fork(0)).open_or_create_store("/new").is_err());
+        // What passes for a backup is the whole of one.
+        let passes = inspector(sim, "/new").verify().is_ok_and(|found| found.is_sound());
+        assert!(passes || !is_done);
+        if passes {
+            assert_eq!(inspector(sim, "/new").info().unwrap().groups[0].entries, 21..=100);
+        }
+    });
+}
+
+#[test]
+fn without_room_the_store_stays_as_it_was() {
+    let sim = store();
+    let before = image(&sim);
+    sim.inject(Fault::new(Failure::NoSpace).path(".log").skip(3));
+    assert!(matches!(force(&sim), Err(Error::NoSpace { .. })));
+    assert!(image(&sim) == before);
+}
