@@ -1,4 +1,5 @@
-//! Opens a damaged store of several groups, reads all of it, restarts raft on it and writes on.
+//! Opens a damaged store of several groups, reads all of it, restarts raft on it and writes on. The
+//! operator's tools look at it and repair it too.
 //!
 //! After an accident, whatever can be read must be what was written. A forgery has its checksums
 //! made right again and so may say anything, but must cause no panic, hang or huge allocation.
@@ -10,6 +11,7 @@ use std::sync::LazyLock;
 
 use raft::eraftpb::{ConfState, Entry, EntryType, HardState, Snapshot};
 use raft::{Config, GetEntriesContext, RawNode, Storage};
+use raft_disk::inspect::Inspector;
 use raft_disk::testing::SimFileSystem;
 use raft_disk::testing::fuzzing::Name;
 use raft_disk::{DiskStorage, Error, Options, Result, Store};
@@ -49,19 +51,65 @@ static ORIGINAL: LazyLock<Original> = LazyLock::new(|| build().unwrap());
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let mut input = Input::new(data);
     let (forged, disk) = (input.any(), ORIGINAL.disks[input.below(2)].fork(0));
+    let repairs = input.below(4) == 3;
     let is_exact = spoil(&disk, forged, &mut input);
-    match options(&disk).open_store(DIR) {
+    let is_sound = inspect(&disk);
+    if repairs {
+        repair(&disk.fork(1), is_exact);
+    }
+    let is_readable = open_and_use(&disk, forged, is_exact);
+    assert!(!is_exact || is_sound == is_readable, "verify finds it sound: {is_sound}");
+});
+
+/// Tells whether the store opened and all of it could be read.
+fn open_and_use(disk: &SimFileSystem, forged: bool, is_exact: bool) -> bool {
+    match options(disk).open_store(DIR) {
         Ok(store) => {
             reached(if forged { "forgery opened" } else { "accident opened" });
-            examine(&store, is_exact);
-            write_on(&disk, store, is_exact);
+            let is_readable = examine(&store, is_exact);
+            write_on(disk, store, is_exact);
+            return is_readable;
         }
         Err(Error::Damaged(damage)) if forged => reached(damage.reason),
         Err(_) if forged => reached("forgery refused otherwise"),
         Err(Error::Damaged(_) | Error::NoStore { .. }) => reached("accident refused"),
         Err(error) => panic!("an accident is not reported as damage: {error}"),
     }
-});
+    false
+}
+
+/// Runs the tools that only look, and tells whether they find the store sound.
+fn inspect(disk: &SimFileSystem) -> bool {
+    let inspector = Inspector::new(DIR).options(options(disk));
+    let _ = inspector.info();
+    let _ = inspector.entries(None, 0..=u64::MAX, |_, _| Ok(()));
+    let _ = inspector.snapshot_chunks(Some(1), None, |_| Ok(()));
+    inspector.verify().is_ok_and(|verification| verification.is_sound())
+}
+
+/// After an accident, a repaired store is marked or else has every vote and entry.
+fn repair(disk: &SimFileSystem, is_exact: bool) {
+    let inspector = Inspector::new(DIR).options(options(disk));
+    let repaired = inspector.repair().and_then(|repair| repair.apply());
+    if is_exact {
+        repaired.unwrap();
+        assert!(inspector.verify().unwrap().is_sound());
+    }
+    match options(disk).open_store(DIR) {
+        Ok(store) if is_exact => {
+            for Group { outline: before, entries: log, .. } in &ORIGINAL.groups {
+                let group = store.group(before.id).unwrap();
+                let Outline { hard_state, first, last, .. } = outline(before.id, &group);
+                assert_eq!((hard_state, last), (before.hard_state.clone(), before.last));
+                assert!(log.ends_with(&entries(&group, first, last + 1, None).unwrap()));
+            }
+            reached("repaired");
+        }
+        Ok(store) => _ = examine(&store, false),
+        Err(Error::Quarantined { .. }) => reached("repaired and marked"),
+        Err(error) => assert!(!is_exact, "{error}"),
+    }
+}
 
 fn options(disk: &SimFileSystem) -> Options {
     let options = Options::new().file_system(disk.process()).without_threads();
@@ -196,7 +244,9 @@ fn read_snapshot(group: &DiskStorage, state: &mut Vec<u8>) -> Result<()> {
     Ok(())
 }
 
-fn examine(store: &Store, is_exact: bool) {
+/// Reads everything and restarts raft. Tells whether all reads succeeded.
+fn examine(store: &Store, is_exact: bool) -> bool {
+    let mut is_readable = true;
     assert!(!is_exact || store.groups().len() == ORIGINAL.groups.len());
     for (number, id) in store.groups().into_iter().enumerate() {
         let (group, original) =
@@ -210,6 +260,7 @@ fn examine(store: &Store, is_exact: bool) {
         for (low, size) in singles.chain([(first, None)]) {
             let Some(read) = entries(&group, low, last + 1, size) else {
                 reached("entries refused");
+                is_readable = false;
                 continue;
             };
             assert_eq!(read.len() as u64, size.map_or(last + 1 - low, |_| 1));
@@ -221,6 +272,7 @@ fn examine(store: &Store, is_exact: bool) {
         let mut state = Vec::new();
         let is_whole =
             read_snapshot(&group, &mut state).inspect_err(|_| reached("snapshot refused"));
+        is_readable &= is_whole.is_ok();
         if let Some(Group { snapshot, .. }) = original {
             assert!(snapshot.starts_with(&state) && (is_whole.is_err() || *snapshot == state));
         }
@@ -240,6 +292,7 @@ fn examine(store: &Store, is_exact: bool) {
             reached("raft started");
         }
     }
+    is_readable
 }
 
 /// A damaged store that opens must not lose, unnoticed, what it acknowledges from then on.
@@ -270,7 +323,7 @@ fn write_on(disk: &SimFileSystem, store: Store, is_exact: bool) {
                 entries(&group, index, index + 1, None).inspect(|read| assert_eq!(**read, next));
             }
         }
-        Ok(store) => examine(&store, false),
+        Ok(store) => _ = examine(&store, false),
         // A scan finds damage that opening by the index did not.
         Err(error) => assert!(!is_exact || matches!(error, Error::Damaged(_)), "{error}"),
     }
