@@ -81,7 +81,8 @@ impl Witness {
     fn verify(self) {
         let promises = std::mem::take(&mut *self.promises.lock().unwrap());
         for (sim, group, entries) in promises {
-            sim.power_cut_with(CutStyle::LoseAll);
+            // Other threads may have been in the middle of their writes.
+            sim.power_cut_with([CutStyle::LoseAll, CutStyle::Random][draw(0..2) as usize]);
             let options = Options::new().file_system(sim.process()).without_threads();
             let storage = options.open_store(DIR).unwrap().group(group).unwrap();
             let first = entries[0].index;

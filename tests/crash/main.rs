@@ -1,7 +1,8 @@
 //! The evidence that nothing acknowledged is lost, on the simulated disk.
 //!
-//! `CRASH_STATES=1000000 cargo test --release --test crash -- --nocapture every_operation` is the
-//! long run. `CRASH_SEED` sets the first seed, which replays a failure.
+//! `CRASH_STATES=1000000 cargo test --test crash -- --nocapture every_operation` is the long run.
+//! `MODEL_RUNS` and `DAMAGE_TRIALS` lengthen the other tests. `CRASH_SEED` sets the first seed,
+//! which replays a failure.
 
 mod damage;
 mod rare;

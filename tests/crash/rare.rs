@@ -110,6 +110,24 @@ fn creation_can_be_retried_after_a_kill_and_then_a_power_cut() {
     }
 }
 
+#[test]
+fn a_state_file_that_was_made_again_stays_through_a_power_cut() {
+    let (damaged, []) = segment_after([]);
+    damaged.remove("/store/state.1").unwrap();
+    for operation in 0.. {
+        let sim = damaged.fork(0);
+        sim.crash_at(operation);
+        let has_opened = options(&sim).open(DIR).is_ok();
+        sim.kill();
+        recovered(&sim);
+        let healed = options(&sim).open(DIR).unwrap().recovery().healed.clone();
+        assert!(healed.is_empty(), "killed in operation {operation}: {healed:?}");
+        if has_opened {
+            return;
+        }
+    }
+}
+
 /// A resumed transfer writes again only the last 16 MiB, so no more may ever be unsynced.
 #[test]
 fn a_large_snapshot_survives_failed_syncs_and_kills_in_transit() {
