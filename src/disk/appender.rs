@@ -2,6 +2,7 @@
 
 use super::{AlignedBuf, Handle};
 use crate::error::Result;
+use crate::format::wire::Sink;
 use crate::fs::PAGE;
 
 /// Short enough that a log write which meets one on the device does not wait long.
@@ -24,13 +25,13 @@ impl Appender {
     pub fn new(file: Handle, len: u64) -> Result<Self> {
         let start = len / PAGE as u64 * PAGE as u64;
         let mut buf = AlignedBuf::default();
-        buf.extend(&file.read(start..len)?);
+        buf.put(&file.read(start..len)?);
         Ok(Appender { file, buf, start, synced: start })
     }
 
-    /// Appends what `write` does, which is at most `room` bytes.
-    pub fn append(&mut self, room: usize, write: impl FnOnce(&mut Vec<u8>)) -> Result<()> {
-        self.buf.append(room, write);
+    /// Appends what `write` puts into the buffer.
+    pub fn append(&mut self, write: impl FnOnce(&mut AlignedBuf)) -> Result<()> {
+        write(&mut self.buf);
         if self.buf.len() < WRITE_LEN {
             return Ok(());
         }
@@ -50,7 +51,7 @@ impl Appender {
     }
 
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
-        self.append(bytes.len(), |out| out.extend_from_slice(bytes))
+        self.append(|out| out.put(bytes))
     }
 
     /// Appends the first `len` bytes of `source`, or as many as it has.

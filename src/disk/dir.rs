@@ -11,6 +11,7 @@ use bytes::Bytes;
 use super::{AlignedBuf, Name};
 use crate::error::{Damage, Error, Result};
 use crate::format::header::{self, Header, Kind};
+use crate::format::wire::Sink;
 use crate::format::{Decoded, Malformed, VERSION};
 use crate::fs::{Access, File, FileSystem, Lock, Mode, PAGE};
 use crate::stats::Meters;
@@ -225,7 +226,7 @@ impl Handle {
     pub fn write(&self, bytes: &[u8], offset: u64) -> Result<()> {
         let (start, mut buf, _) = self.read_sectors(offset..offset)?;
         buf.resize((offset - start) as usize);
-        buf.extend(bytes);
+        buf.put(bytes);
         buf.pad(self.sector());
         self.write_at(&buf, start)
     }
@@ -245,7 +246,8 @@ impl Handle {
     pub fn grow(&self, range: Range<u64>, write_zeros: bool) -> Result<()> {
         let size = self.size()?;
         let zero = || {
-            let zeros = AlignedBuf::zeroed((range.end - range.start).min(PIECE) as usize);
+            let mut zeros = AlignedBuf::default();
+            zeros.resize((range.end - range.start).min(PIECE) as usize);
             range.clone().step_by(PIECE as usize).try_for_each(|offset| {
                 self.write_at(&zeros[..(range.end - offset).min(PIECE) as usize], offset)
             })

@@ -7,16 +7,14 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use bytes::Bytes;
-
 use super::Engine;
 use super::write::Purpose;
 use crate::error::{Error, Result};
+use crate::format::block::Block;
 use crate::format::header::FIRST_FRAME;
-use crate::format::{block, entry};
 use crate::log::Group;
-use crate::log::rules::Decision;
-use crate::segment::{Collector, Segment};
+use crate::log::rules::{Decision, Rules};
+use crate::segment::Segment;
 
 /// The most that one burst gathers in memory, if a segment is larger.
 const LARGEST_BURST: u64 = 64 << 20;
@@ -26,9 +24,7 @@ const READ_AT_ONCE: u64 = 1 << 20;
 struct Parcel {
     group: Arc<Group>,
     generation: u64,
-    indexes: Range<u64>,
-    term: u64,
-    packed: Bytes,
+    block: Block,
 }
 
 impl Engine {
@@ -61,7 +57,7 @@ impl Engine {
             }
         }
         // So that what a group had in many segments becomes one run.
-        parcels.sort_by_key(|parcel| (parcel.group.id, parcel.indexes.start));
+        parcels.sort_by_key(|parcel| (parcel.group.id, parcel.block.indexes.start));
         parcels.into_iter().try_for_each(|parcel| self.deliver(parcel))?;
         self.flush()?;
         Ok(true)
@@ -121,40 +117,23 @@ impl Engine {
                 Err(Error::OutsideLog { .. } | Error::NoSuchGroup { .. }) => return Ok(gathered),
                 entries => entries?,
             };
-            for (entries, len) in block::split(&entries) {
-                let mut packed = Vec::with_capacity(len as usize);
-                entries.iter().for_each(|entry| entry::pack(&mut packed, entry));
-                let taken = indexes.start..indexes.start + entries.len() as u64;
-                indexes.start = taken.end;
-                gathered += len;
-                let (group, term) = (group.clone(), entries[0].term);
-                parcels.push(Parcel {
-                    group,
-                    generation,
-                    indexes: taken,
-                    term,
-                    packed: packed.into(),
-                });
+            for block in Block::pack(&entries, self.options.compress_log) {
+                indexes.start = block.indexes.end;
+                gathered += block.max_len();
+                parcels.push(Parcel { group: group.clone(), generation, block });
             }
         }
     }
 
     /// Writes the entries again, if they are still the group's.
-    fn deliver(&self, Parcel { group, generation, indexes, term, packed }: Parcel) -> Result<()> {
-        let first = indexes.start.max(group.lock().state.compacted + 1);
-        let mut unpacked = Collector::new(first..indexes.end, None);
-        unpacked.take(indexes, term, &packed).expect("we packed them");
-        let moved = self.submit_as(Purpose::Move, &group, &unpacked.entries, |rules| {
-            let is_unchanged =
-                rules.log.generation == generation && first > rules.log.state.compacted;
-            if is_unchanged {
-                Ok(Decision::default())
-            } else {
-                Err(rules.log.outside("entry", first))
-            }
+    fn deliver(&self, Parcel { group, generation, block }: Parcel) -> Result<()> {
+        let (last, len) = (block.indexes.end - 1, block.packed.len() as u64);
+        let moved = self.submit_as(Purpose::Move, &group, vec![block], |Rules { log, .. }| {
+            let is_wanted = log.generation == generation && last > log.state.compacted;
+            if is_wanted { Ok(Decision::default()) } else { Err(log.outside("entry", last)) }
         });
         match moved {
-            Ok(_) => self.dir.meters.bytes_moved.add(packed.len() as u64),
+            Ok(_) => self.dir.meters.bytes_moved.add(len),
             Err(Error::OutsideLog { .. } | Error::NoSuchGroup { .. }) => {}
             Err(error) => return Err(error),
         }

@@ -7,17 +7,13 @@ use raft::eraftpb::Entry;
 use super::maintain::Trash;
 use super::{Core, Engine};
 use crate::error::{Error, Result};
-use crate::format::block::{self, Stretch};
+use crate::format::block::Block;
 use crate::format::index::Run;
 use crate::format::record::{Change, Record};
-use crate::format::{entry, frame, wire};
-use crate::log::rules::{Decision, Rules};
+use crate::log::rules::{self, Decision, Rules};
 use crate::log::{Group, GroupLog, Need, Spans, Ticket};
 use crate::state::GroupState;
 use crate::sync::MutexGuard;
-
-/// Shorter blocks are not compressed.
-const WORTH_COMPRESSING: u64 = 4 << 10;
 
 /// What entries do to the log that they are written to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,7 +33,10 @@ impl Engine {
         entries: &[Entry],
         decide: impl Fn(Rules) -> Result<Decision>,
     ) -> Result<Ticket> {
-        self.submit_as(Purpose::Append, group, entries, decide)
+        rules::check_entries(entries)?;
+        // Before the lock, so that threads pack and compress side by side.
+        let blocks = Block::pack(entries, self.options.compress_log).collect();
+        self.submit_as(Purpose::Append, group, blocks, decide)
     }
 
     pub fn change(
@@ -52,10 +51,10 @@ impl Engine {
         &self,
         purpose: Purpose,
         group: &Arc<Group>,
-        entries: &[Entry],
+        blocks: Vec<Block>,
         decide: impl Fn(Rules) -> Result<Decision>,
     ) -> Result<Ticket> {
-        let need = Need::of(entries)?;
+        let need = Need::of(&blocks);
         let mut refusals = 0;
         loop {
             let mut guard = self.admit()?;
@@ -64,7 +63,7 @@ impl Engine {
             let decision =
                 decide(Rules { log: &log, options: &self.options, next_epoch: core.next_epoch })?;
             let segments_full = core.tail.full.len();
-            let lacking = match entries {
+            let lacking = match blocks[..] {
                 [] => None,
                 _ => core.tail.make_room(need, core.queue.newest, &self.options),
             };
@@ -78,16 +77,7 @@ impl Engine {
 
             let shortens = core.record(group.id, &mut log, decision.changes);
             log.state.commit = log.state.commit.max(decision.commit);
-            if !entries.is_empty() {
-                core.write_entries(
-                    group,
-                    &mut log,
-                    entries,
-                    need,
-                    purpose,
-                    self.options.compress_log,
-                );
-            }
+            core.write_blocks(group, &mut log, blocks, need, purpose);
             let commit = log.state.commit;
             let stale = log.snapshots.discard_before(group.id, commit);
             let ticket = log.ticket;
@@ -159,62 +149,40 @@ impl Core {
         shortens
     }
 
-    /// Encodes `entries` into the open frame, in the room that was made for them.
-    fn write_entries(
+    /// Copies `blocks` into the open frame, in the room that was made for them.
+    fn write_blocks(
         &mut self,
         group: &Arc<Group>,
         log: &mut GroupLog,
-        entries: &[Entry],
+        blocks: Vec<Block>,
         need: Need,
         purpose: Purpose,
-        compress: bool,
     ) {
+        let (Some(first), Some(last)) = (blocks.first(), blocks.last()) else { return };
         let segment = self.tail.active.as_ref().expect("room was made").segment.number;
         let (ticket, frame) =
             self.queue.frame(segment, need.bytes, |buf| self.tail.begin_frame(buf));
-        frame.buf.append(need.bytes as usize, |_| ());
+        frame.buf.reserve(need.bytes as usize);
         if purpose == Purpose::Append {
-            log.generation += u64::from(entries[0].index <= log.last);
-            log.last = entries[entries.len() - 1].index;
-        } else {
-            log.moved_ticket = ticket;
+            log.generation += u64::from(first.indexes.start <= log.last);
+            log.last = last.indexes.end - 1;
         }
-        for (entries, packed_len) in block::split(entries) {
-            let stretch = Stretch {
-                group: group.id,
-                epoch: log.state.epoch,
-                term: entries[0].term,
-                first: entries[0].index,
-                count: entries.len() as u64,
-                last: log.last,
-                commit: log.state.commit,
-            };
-            let start = frame.buf.len();
-            frame.buf.append(packed_len as usize + block::MAX_OVERHEAD, |out| {
-                frame::put_block(out, |body| {
-                    let head = body.len();
-                    block::put_head(body, &stretch, None);
-                    let packed = body.len()..body.len() + packed_len as usize;
-                    entries.iter().for_each(|entry| entry::pack(body, entry));
-                    if purpose == Purpose::Append {
-                        let packed = &body[packed.clone()];
-                        self.cache.add(group, &mut log.cache, ticket, &stretch, packed);
-                    }
-                    if compress
-                        && packed_len >= WORTH_COMPRESSING
-                        && let Some(lz4) = wire::compress(&body[packed])
-                    {
-                        body.truncate(head);
-                        block::put_head(body, &stretch, Some(packed_len));
-                        body.extend(lz4);
-                    }
-                });
-            });
-            let (len, run);
-            len = frame.buf.len() - start;
-            (run, self.tail.fill) =
-                frame.to.segment.add_block(stretch, frame.offset + start as u64, len);
-            log.spans.put(&frame.to.segment, run, Run { stretch, bytes: len as u64 });
+        for block in blocks {
+            let stretch = block.stretch(group.id, log.state.epoch, log.last, log.state.commit);
+            let (start, segment) = (frame.buf.len(), &frame.to.segment);
+            block.put(&mut frame.buf, &stretch);
+            let len = frame.buf.len() - start;
+            let (run, fill) = segment.add_block(stretch, frame.offset + start as u64, len);
+            self.tail.fill = fill;
+            log.spans.put(segment, run, Run { stretch, bytes: len as u64 });
+            if purpose == Purpose::Append {
+                self.cache.add(group, &mut log.cache, ticket, block);
+            }
+        }
+        if purpose == Purpose::Move {
+            // Compaction may have taken some of them while they were on their way.
+            log.spans.remove(0..log.state.compacted + 1);
+            log.moved_ticket = ticket;
         }
         self.tail.end = frame.offset + frame.buf.len() as u64;
         (log.ticket, log.entries_ticket, log.queued_commit) = (ticket, ticket, log.state.commit);

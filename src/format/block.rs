@@ -1,15 +1,20 @@
 //! The body of a log block: consecutive entries of one group and one term.
 
+use std::ops::Range;
+
 use bytes::Bytes;
 use raft::eraftpb::Entry;
 
-use super::frame::PREFIX_LEN;
-use super::wire::{MAX_VARINT, Reader, decompress, put_varint, put_varints};
+use super::frame::{self, PREFIX_LEN};
+use super::wire::{self, MAX_VARINT, Reader, Sink, decompress, put_varint, put_varints};
 use super::{Decoded, ensure, entry};
 use crate::limits;
 
 /// A block holds this much of packed entries at most, unless one entry alone is larger.
 pub const TARGET_LEN: u64 = 64 << 10;
+
+/// Shorter blocks are not compressed.
+const WORTH_COMPRESSING: u64 = 4 << 10;
 
 /// The most that a block takes beyond its packed entries.
 pub const MAX_OVERHEAD: usize = PREFIX_LEN + Stretch::MAX_LEN + MAX_VARINT;
@@ -68,6 +73,53 @@ pub fn split(mut entries: &[Entry]) -> impl Iterator<Item = (&[Entry], u64)> {
         }
         Some((entries.split_off(..count)?, len))
     })
+}
+
+/// Entries that are ready to be written as one block.
+#[derive(Debug)]
+pub struct Block {
+    pub indexes: Range<u64>,
+    pub term: u64,
+    pub packed: Bytes,
+    lz4: Option<Vec<u8>>,
+}
+
+impl Block {
+    /// `entries` are consecutive, and of known types.
+    pub fn pack(entries: &[Entry], compress: bool) -> impl Iterator<Item = Block> {
+        split(entries).map(move |(entries, len)| {
+            let mut packed = Vec::with_capacity(len as usize);
+            entries.iter().for_each(|entry| entry::pack(&mut packed, entry));
+            let lz4 =
+                (compress && len >= WORTH_COMPRESSING).then(|| wire::compress(&packed)).flatten();
+            let Entry { index, term, .. } = entries[0];
+            Block { indexes: index..index + entries.len() as u64, term, packed: packed.into(), lz4 }
+        })
+    }
+
+    /// What writing the block does to the log of `group`, which then ends at `last`.
+    pub fn stretch(&self, group: u64, epoch: u64, last: u64, commit: u64) -> Stretch {
+        let (first, count) = (self.indexes.start, self.indexes.end - self.indexes.start);
+        Stretch { group, epoch, term: self.term, first, count, last, commit }
+    }
+
+    /// The most that [`put`](Self::put) appends.
+    pub fn max_len(&self) -> u64 {
+        (MAX_OVERHEAD + self.stored().len()) as u64
+    }
+
+    fn stored(&self) -> &[u8] {
+        self.lz4.as_deref().unwrap_or(&self.packed)
+    }
+
+    /// Appends the block with its prefix, which is signed with the frame.
+    pub fn put(&self, out: &mut impl Sink, stretch: &Stretch) {
+        let mut head = Vec::with_capacity(MAX_OVERHEAD);
+        put_head(&mut head, stretch, self.lz4.is_some().then_some(self.packed.len() as u64));
+        out.put(&frame::unsigned_prefix(head.len() + self.stored().len()));
+        out.put(&head);
+        out.put(self.stored());
+    }
 }
 
 /// Appends what precedes the packed entries. `plain_len` is their length if they are compressed.

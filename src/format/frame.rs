@@ -96,8 +96,16 @@ pub fn put_block(out: &mut Vec<u8>, write: impl FnOnce(&mut Vec<u8>)) {
     let start = out.len();
     out.extend([0; PREFIX_LEN]);
     write(out);
-    let len = u32::try_from(out.len() - start - PREFIX_LEN).expect("the limits bound a block");
-    out[start + 4..start + 8].copy_from_slice(&len.to_le_bytes());
+    let prefix = unsigned_prefix(out.len() - start - PREFIX_LEN);
+    out[start..start + PREFIX_LEN].copy_from_slice(&prefix);
+}
+
+/// The prefix for a body of `len` bytes, with no checksum yet.
+pub fn unsigned_prefix(len: usize) -> [u8; PREFIX_LEN] {
+    let mut prefix = [0; PREFIX_LEN];
+    prefix[4..8]
+        .copy_from_slice(&u32::try_from(len).expect("the limits bound a block").to_le_bytes());
+    prefix
 }
 
 /// Sets the checksum of one whole block that will stand at `offset`, and returns it.

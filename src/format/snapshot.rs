@@ -8,7 +8,7 @@ use std::borrow::Cow;
 use raft::eraftpb::Snapshot;
 
 use super::membership::Membership;
-use super::wire::{self, Reader, checksum, put_bytes, put_varint, put_varints};
+use super::wire::{self, Reader, Sink, checksum, put_bytes, put_varint, put_varints};
 use super::{Decoded, Malformed, VERSION, ensure};
 use crate::limits;
 
@@ -45,7 +45,7 @@ pub enum Part<'a> {
 }
 
 impl Stream {
-    pub fn put_header(&mut self, out: &mut Vec<u8>, header: &Header) {
+    pub fn put_header(&mut self, out: &mut (impl Sink + ?Sized), header: &Header) {
         let mut message = Vec::new();
         put_numbers(&mut message, 1, &[VERSION.into(), header.id, header.index, header.term]);
         for (field, ids) in (5..).zip(&header.membership.lists) {
@@ -58,7 +58,7 @@ impl Stream {
         self.put_part(out, 1, &message, &[]);
     }
 
-    pub fn put_chunk(&mut self, out: &mut Vec<u8>, state: &[u8], compress: bool) {
+    pub fn put_chunk(&mut self, out: &mut (impl Sink + ?Sized), state: &[u8], compress: bool) {
         let lz4 = compress.then(|| wire::compress(state)).flatten();
         let data = lz4.as_deref().unwrap_or(state);
         let mut head = Vec::new();
@@ -70,24 +70,23 @@ impl Stream {
         self.count(state);
     }
 
-    pub fn put_trailer(&mut self, out: &mut Vec<u8>) {
+    pub fn put_trailer(&mut self, out: &mut (impl Sink + ?Sized)) {
         let mut message = Vec::new();
         put_numbers(&mut message, 1, &self.totals());
         self.put_part(out, 3, &message, &[]);
         self.ended = true;
     }
 
-    fn put_part(&mut self, out: &mut Vec<u8>, field: u64, head: &[u8], data: &[u8]) {
-        let (start, len) = (out.len(), (head.len() + data.len()) as u64);
-        put_varint(out, 1 + wire::varint_len(len) + len + 5);
-        let covered = out.len();
-        put_varints(out, [field << 3 | 2, len]);
-        out.extend_from_slice(head);
-        out.extend_from_slice(data);
-        self.checksum = checksum(self.checksum, &out[covered..]);
-        out.push(CHECKSUM_KEY);
-        out.extend(self.checksum.to_le_bytes());
-        self.offset += (out.len() - start) as u64;
+    fn put_part(&mut self, out: &mut (impl Sink + ?Sized), field: u64, head: &[u8], data: &[u8]) {
+        let (mut start, len) = (Vec::new(), (head.len() + data.len()) as u64);
+        put_varint(&mut start, 1 + wire::varint_len(len) + len + 5);
+        let covered = start.len();
+        put_varints(&mut start, [field << 3 | 2, len]);
+        self.checksum = [&start[covered..], head, data].into_iter().fold(self.checksum, checksum);
+        for piece in [&start, head, data, &[CHECKSUM_KEY], &self.checksum.to_le_bytes()] {
+            out.put(piece);
+            self.offset += piece.len() as u64;
+        }
     }
 
     /// Verifies the next part, given whole with its length. An error changes nothing.

@@ -6,6 +6,17 @@ use crate::limits;
 /// The most bytes that a varint takes.
 pub const MAX_VARINT: usize = 10;
 
+/// Where long encodings go, so that they can go straight into memory that is fit for writing.
+pub trait Sink {
+    fn put(&mut self, bytes: &[u8]);
+}
+
+impl Sink for Vec<u8> {
+    fn put(&mut self, bytes: &[u8]) {
+        self.extend_from_slice(bytes);
+    }
+}
+
 #[inline]
 pub fn put_varint(out: &mut Vec<u8>, mut value: u64) {
     while value >= 0x80 {

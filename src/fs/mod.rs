@@ -12,6 +12,7 @@ use std::io;
 use std::path::Path;
 
 pub use os::OsFileSystem;
+pub(crate) use os::huge_pages;
 
 /// The smallest sector. Every sector size is a power of two from this to [`PAGE`].
 pub const SECTOR: usize = 512;

@@ -89,6 +89,14 @@ fn open_dir(dir: &Path) -> io::Result<fs::File> {
     fs::File::open(dir.join("."))
 }
 
+/// Zeroed memory, on huge pages if the system has any to give.
+pub(crate) fn huge_pages(len: usize) -> memmap2::MmapMut {
+    let memory = memmap2::MmapMut::map_anon(len).expect("out of memory");
+    #[cfg(target_os = "linux")]
+    let _ = memory.advise(memmap2::Advice::HugePage);
+    memory
+}
+
 #[derive(Debug)]
 struct DirLock(fs::File);
 

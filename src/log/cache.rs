@@ -10,7 +10,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::{Group, Ticket};
-use crate::format::block::Stretch;
+use crate::format::block;
 use crate::segment::Collector;
 
 /// What a cached block costs beside its bytes.
@@ -102,14 +102,13 @@ impl CacheBudget {
         group: &Arc<Group>,
         cache: &mut Cache,
         ticket: Ticket,
-        stretch: &Stretch,
-        packed: &[u8],
+        block: block::Block,
     ) {
-        let (indexes, term) = (stretch.first..stretch.end(), stretch.term);
+        let block::Block { indexes, term, packed, .. } = block;
+        let bytes = packed.len() as u64 + OVERHEAD;
         cache.truncate(indexes.start);
         let serial = self.evicted + self.charges.len() as u64;
-        cache.0.push_back(Block { indexes, term, packed: Bytes::copy_from_slice(packed), serial });
-        let bytes = packed.len() as u64 + OVERHEAD;
+        cache.0.push_back(Block { indexes, term, packed, serial });
         self.charges.push_back(Charge { group: group.clone(), bytes, ticket });
         self.used += bytes;
     }

@@ -16,6 +16,8 @@ use crate::error::{Error, Result};
 use crate::format::membership::Membership;
 use crate::format::record::{Change, SnapshotInfo};
 use crate::format::snapshot::Header;
+use crate::format::{block, entry, index};
+use crate::limits;
 use crate::options::Options;
 
 /// A group and what the rules need to know of its store.
@@ -39,12 +41,39 @@ impl From<Vec<Change>> for Decision {
     }
 }
 
+/// Checks all that can be checked of entries by themselves, before any is copied.
+pub fn check_entries(entries: &[Entry]) -> Result<()> {
+    const BLOCK_COST: u64 = block::MAX_OVERHEAD as u64 + index::MAX_LEN_PER_BLOCK;
+    let (mut before, mut packed, mut terms) = (None::<&Entry>, 0, 1);
+    for entry in entries {
+        let size = (entry.data.len() + entry.context.len()) as u64;
+        limits::check("an entry's size", size, limits::ENTRY_BYTES)?;
+        limits::check("an entry's index", entry.index, limits::INDEX)?;
+        if entry::flags(entry).is_none() {
+            return Err(Error::Invalid { what: "entry", reason: "its type is unknown" });
+        }
+        if let Some(before) = before.replace(entry) {
+            if entry.index != before.index + 1 {
+                return Err(Error::Gap { expected: before.index + 1, found: entry.index });
+            }
+            if entry.term < before.term {
+                return Err(Error::TermWentBack { from: before.term, to: entry.term });
+            }
+            terms += u64::from(entry.term != before.term);
+        }
+        packed += entry::packed_len(entry);
+    }
+    // Two neighbouring blocks of one term hold more than one block's worth.
+    let blocks = terms + 2 * packed / block::TARGET_LEN;
+    limits::check("a save's size", packed + blocks * BLOCK_COST, limits::SAVE_BYTES)
+}
+
 impl Rules<'_> {
     fn commit_through(&self, index: u64) -> Change {
         Change::Commit(self.log.state.commit.max(index))
     }
 
-    /// A Ready. The entries are known to be consecutive, with terms that do not fall.
+    /// A Ready. The entries have passed [`check_entries`].
     pub fn save(
         self,
         snapshot: Option<&Header>,

@@ -6,16 +6,13 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use raft::eraftpb::Entry;
-
 use super::{Frame, Ticket};
 use crate::disk::{AlignedBuf, Handle};
-use crate::error::{Error, Result};
+use crate::format::block::Block;
 use crate::format::frame::HEADER_LEN;
 use crate::format::header::FIRST_FRAME;
-use crate::format::{block, entry, index};
+use crate::format::index;
 use crate::fs::PAGE;
-use crate::limits;
 use crate::options::Options;
 use crate::segment::{Fill, Segment};
 
@@ -46,32 +43,12 @@ pub struct Need {
 }
 
 impl Need {
-    /// Checks all that can be checked of entries by themselves.
-    pub fn of(entries: &[Entry]) -> Result<Self> {
-        for entry in entries {
-            let size = (entry.data.len() + entry.context.len()) as u64;
-            limits::check("an entry's size", size, limits::ENTRY_BYTES)?;
-            limits::check("an entry's index", entry.index, limits::INDEX)?;
-            if entry::flags(entry).is_none() {
-                return Err(Error::Invalid { what: "entry", reason: "its type is unknown" });
-            }
+    pub fn of(blocks: &[Block]) -> Self {
+        Need {
+            bytes: blocks.iter().map(Block::max_len).sum(),
+            blocks: blocks.len() as u64,
+            entries: blocks.iter().map(|block| block.indexes.end - block.indexes.start).sum(),
         }
-        for pair in entries.windows(2) {
-            if pair[1].index != pair[0].index + 1 {
-                return Err(Error::Gap { expected: pair[0].index + 1, found: pair[1].index });
-            }
-            if pair[1].term < pair[0].term {
-                return Err(Error::TermWentBack { from: pair[0].term, to: pair[1].term });
-            }
-        }
-        let mut need = Need { entries: entries.len() as u64, ..Need::default() };
-        for (_, len) in block::split(entries) {
-            need.bytes += len + block::MAX_OVERHEAD as u64;
-            need.blocks += 1;
-        }
-        let with_index = need.bytes + need.blocks * index::MAX_LEN_PER_BLOCK;
-        limits::check("a save's size", with_index, limits::SAVE_BYTES)?;
-        Ok(need)
     }
 }
 

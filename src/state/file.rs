@@ -12,6 +12,7 @@ use crate::error::{Error, Result};
 use crate::format::frame::{self, HEADER_LEN, Salt};
 use crate::format::header::{FIRST_FRAME, Header, Kind};
 use crate::format::record::Record;
+use crate::format::wire::Sink;
 use crate::fs::{Mode, PAGE};
 
 const LEAST_LEN: u64 = 32 << 10;
@@ -104,7 +105,7 @@ fn encode(records: impl IntoIterator<Item = impl std::borrow::Borrow<Record>>) -
         records.into_iter().for_each(|record| record.borrow().encode(body));
     });
     let mut frame = AlignedBuf::default();
-    frame.extend(&bytes);
+    frame.put(&bytes);
     frame
 }
 

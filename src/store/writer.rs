@@ -9,13 +9,10 @@ use crate::disk::{Appender, Name, SnapshotName, Stage};
 use crate::error::{Error, Result};
 use crate::format::record::SnapshotInfo;
 use crate::format::snapshot::{Header, Stream};
-use crate::format::wire::put_varint;
+use crate::format::wire::{self, put_varint};
 use crate::fs::Mode;
 use crate::limits;
 use crate::snapshot::{Offer, Request};
-
-/// The most that a part adds to its content.
-const PART_OVERHEAD: usize = 128;
 
 /// Takes a state machine's bytes or records, in a few chunks of memory however many there are.
 ///
@@ -27,13 +24,13 @@ pub struct SnapshotWriter {
     header: Header,
     stream: Stream,
     chunk: Vec<u8>,
-    sink: Sink,
+    target: Target,
     /// The file to remove, unless it comes to be published.
     unfinished: Option<Name>,
 }
 
 #[derive(Debug)]
-enum Sink {
+enum Target {
     File(Appender, SnapshotName),
     Follower(Pipe),
     Failed,
@@ -65,7 +62,7 @@ impl DiskStorage {
         let dir = &self.engine().dir;
         let name = SnapshotName { group: self.group.id, index, file: dir.random() };
         let temporary = *writer.unfinished.insert(Name::Snapshot(name, Stage::Writing));
-        writer.start(Sink::File(Appender::new(dir.create(temporary, Mode::Write)?, 0)?, name))?;
+        writer.start(Target::File(Appender::new(dir.create(temporary, Mode::Write)?, 0)?, name))?;
         Ok(writer)
     }
 
@@ -88,7 +85,7 @@ impl DiskStorage {
         let pin = log.snapshots.pin(index);
         drop(log);
         let (pipe, outgoing) = outgoing::live(self, offer, pin);
-        writer.start(Sink::Follower(pipe))?;
+        writer.start(Target::Follower(pipe))?;
         Ok((writer, outgoing))
     }
 
@@ -100,7 +97,7 @@ impl DiskStorage {
             header: Header::default(),
             stream: Stream::default(),
             chunk: Vec::new(),
-            sink: Sink::Failed,
+            target: Target::Failed,
             unfinished: None,
         };
         let id = self.engine().dir.random();
@@ -133,11 +130,11 @@ impl SnapshotWriter {
     /// [`Error::SnapshotOutOfDate`].
     pub fn finish(mut self) -> Result<()> {
         self.put_buffered()?;
-        self.put(PART_OVERHEAD, Stream::put_trailer)?;
-        let (file, name) = match std::mem::replace(&mut self.sink, Sink::Failed) {
-            Sink::File(file, name) => (file, name),
-            Sink::Follower(pipe) => return pipe.finish(),
-            Sink::Failed => return Err(FAILED),
+        self.put(|stream, out| stream.put_trailer(out))?;
+        let (file, name) = match std::mem::replace(&mut self.target, Target::Failed) {
+            Target::File(file, name) => (file, name),
+            Target::Follower(pipe) => return pipe.finish(),
+            Target::Failed => return Err(FAILED),
         };
         let dir = &self.storage.engine().dir;
         file.finish()?;
@@ -152,11 +149,10 @@ impl SnapshotWriter {
         self.storage.engine().wait(ticket)
     }
 
-    fn start(&mut self, sink: Sink) -> Result<()> {
-        self.sink = sink;
+    fn start(&mut self, target: Target) -> Result<()> {
+        self.target = target;
         let header = self.header.clone();
-        let ids: usize = header.membership.lists.iter().map(Vec::len).sum();
-        self.put(PART_OVERHEAD + 10 * ids, |stream, out| stream.put_header(out, &header))
+        self.put(|stream, out| stream.put_header(out, &header))
     }
 
     fn put_buffered(&mut self) -> Result<()> {
@@ -171,29 +167,28 @@ impl SnapshotWriter {
 
     fn put_chunk(&mut self, state: &[u8]) -> Result<()> {
         let compress = self.storage.engine().options.compress_snapshots;
-        self.put(PART_OVERHEAD + state.len(), |stream, out| {
-            stream.put_chunk(out, state, compress)
-        })?;
+        self.put(|stream, out| stream.put_chunk(out, state, compress))?;
         self.storage.engine().dir.meters.snapshot_bytes_written.add(state.len() as u64);
         Ok(())
     }
 
-    fn put(&mut self, room: usize, encode: impl FnOnce(&mut Stream, &mut Vec<u8>)) -> Result<()> {
-        let written = match &mut self.sink {
-            Sink::File(file, _) => {
-                let throttle = &self.storage.engine().throttle;
+    fn put(&mut self, encode: impl FnOnce(&mut Stream, &mut dyn wire::Sink)) -> Result<()> {
+        let written = match &mut self.target {
+            Target::File(file, _) => {
+                let (throttle, before) = (&self.storage.engine().throttle, self.stream.offset);
                 throttle.wait();
-                throttle.charge(room);
-                file.append(room, |out| encode(&mut self.stream, out))
+                let appended = file.append(|out| encode(&mut self.stream, out));
+                throttle.charge((self.stream.offset - before) as usize);
+                appended
             }
-            Sink::Follower(pipe) => {
-                let mut part = Vec::with_capacity(room);
+            Target::Follower(pipe) => {
+                let mut part = Vec::new();
                 encode(&mut self.stream, &mut part);
                 pipe.send(part.into())
             }
-            Sink::Failed => Err(FAILED),
+            Target::Failed => Err(FAILED),
         };
-        written.inspect_err(|_| self.sink = Sink::Failed)
+        written.inspect_err(|_| self.target = Target::Failed)
     }
 }
 
@@ -222,7 +217,7 @@ impl Drop for SnapshotWriter {
     fn drop(&mut self) {
         let engine = self.storage.engine();
         engine.dir.meters.snapshots_in_progress.add(-1);
-        self.sink = Sink::Failed;
+        self.target = Target::Failed;
         if let Some(name) = self.unfinished.filter(|&name| engine.dir.remove(name).is_err()) {
             engine.discard(name);
         }

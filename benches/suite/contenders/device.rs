@@ -6,6 +6,7 @@ use std::path::Path;
 use std::sync::Mutex;
 
 use anyhow::Result;
+use memmap2::MmapMut;
 
 use super::{Contender, FIRST_INDEX, Save};
 use crate::process::MIB;
@@ -14,26 +15,31 @@ use crate::process::MIB;
 const RING_BYTES: u64 = 128 * MIB;
 const LARGEST_WRITE: usize = 4 << 20;
 const PAGE: usize = 4096;
+const HUGE_PAGE: usize = 2 << 20;
 
 pub struct Device {
     file: File,
     sector: usize,
     /// A buffer, and where the next write goes.
-    next: Mutex<(Vec<u8>, u64)>,
+    next: Mutex<(MmapMut, u64)>,
 }
 
 fn aligned(buffer: &mut [u8]) -> &mut [u8] {
-    let start = buffer.as_ptr().align_offset(PAGE);
+    let start = buffer.as_ptr().align_offset(HUGE_PAGE);
     &mut buffer[start..start + LARGEST_WRITE]
 }
 
 impl Device {
-    pub fn create(dir: &Path) -> Result<Self> {
+    pub fn create(dir: &Path, huge_pages: bool) -> Result<Self> {
         let mut options = File::options();
         options.write(true).create(true).truncate(true);
         let mut open = |flags| options.custom_flags(libc::O_DSYNC | flags).open(dir.join("ring"));
         let file = open(libc::O_DIRECT).or_else(|_| open(0))?;
-        let mut buffer = vec![1; LARGEST_WRITE + PAGE];
+        let mut buffer = MmapMut::map_anon(LARGEST_WRITE + HUGE_PAGE)?;
+        if huge_pages {
+            buffer.advise(memmap2::Advice::HugePage)?;
+        }
+        buffer.fill(1);
         for offset in (0..RING_BYTES).step_by(LARGEST_WRITE) {
             file.write_all_at(aligned(&mut buffer), offset)?;
         }

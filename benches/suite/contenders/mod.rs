@@ -19,6 +19,7 @@ pub const OURS: &str = "raft-disk";
 pub const BUFFERED: &str = "buffered";
 pub const LZ4: &str = "lz4";
 pub const DEVICE: &str = "device";
+pub const HUGE: &str = "device+";
 pub const ENGINE: &str = "engine";
 pub const TUNED: &str = "tuned";
 pub const RAFT_LOG: &str = "raft-log";
@@ -26,6 +27,7 @@ pub const RAFT_LOG: &str = "raft-log";
 pub const LEGEND: &str = "\
 raft-disk  default options; `buffered` is without direct I/O, and `lz4` compresses the log
 device     a copy, a checksum and one O_DIRECT | O_DSYNC write into blocks written before
+device+    the same from a buffer on huge pages, as raft-disk has for large writes
 engine     raft-engine 0.4.2 as it comes, on a log younger than the 10 GB at which it reuses files
 tuned      raft-engine with no compression, 32 MB files, prefill, and purging from 512 MB
 raft-log   raft-log 0.4.6 with flush_batch_wait at zero
@@ -88,7 +90,7 @@ pub fn open(name: &str, dir: &Path, groups: usize) -> Result<Arc<dyn Contender>>
         OURS => Arc::new(Disk::open(options, dir, groups)?),
         BUFFERED => Arc::new(Disk::open(options.file_system(buffered), dir, groups)?),
         LZ4 => Arc::new(Disk::open(options.compress_log(true), dir, groups)?),
-        DEVICE => Arc::new(device::Device::create(dir)?),
+        DEVICE | HUGE => Arc::new(device::Device::create(dir, name == HUGE)?),
         #[cfg(feature = "protobuf-codec")]
         ENGINE | TUNED => Arc::new(engine::Engine::open(dir, name == TUNED)?),
         RAFT_LOG => Arc::new(raft_log::Log::open(dir)?),

@@ -6,14 +6,14 @@ use anyhow::Result;
 use raft::eraftpb::HardState;
 
 use super::{Bench, Row, players, row};
-use crate::contenders::{BUFFERED, DEVICE, ENGINE, LZ4, OURS, RAFT_LOG, Save, TUNED};
+use crate::contenders::{BUFFERED, DEVICE, ENGINE, HUGE, LZ4, OURS, RAFT_LOG, Save, TUNED};
 use crate::load::{Shape, TERM, Writer};
 use crate::process::{self, MIB, mib};
 use crate::report::Target::{AtMost, Lower, Within};
 use crate::report::{MEAN, P99, Table};
 use crate::turns::Turns;
 
-const ALL: &[&str] = &[OURS, DEVICE, TUNED, ENGINE, RAFT_LOG];
+const ALL: &[&str] = &[OURS, DEVICE, HUGE, TUNED, ENGINE, RAFT_LOG];
 const SHAPES: [Shape; 4] = [Shape::SMALL, Shape::new(16, 256), Shape::new(64, 1024), Shape::LARGE];
 const OTHER_SHAPES: [Shape; 5] = [
     Shape::new(1, 4096),
