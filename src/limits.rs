@@ -15,6 +15,12 @@ pub const SEGMENT_BYTES: u64 = 1 << 30;
 /// The application's metadata for one group: 1 MiB.
 pub const METADATA_BYTES: u64 = 1 << 20;
 
+/// The application's metadata over all groups of a store: 256 MiB.
+pub const STORE_METADATA_BYTES: u64 = 256 << 20;
+
+/// The groups in one store.
+pub const GROUPS: u64 = 1 << 21;
+
 /// The node ids in one membership, over all its lists.
 pub const MEMBERS: u64 = 16 << 10;
 

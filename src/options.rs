@@ -116,7 +116,7 @@ impl Options {
     }
 
     /// Moves compacted log files to this directory, one for each store, in place of reusing or
-    /// deleting them. It is created if its parent exists.
+    /// deleting them. It is created if it is missing.
     pub fn archive(self, dir: impl Into<PathBuf>) -> Self {
         Self { archive: Some(dir.into()), ..self }
     }

@@ -13,9 +13,16 @@ use crate::format::record::Record;
 use crate::log::{Batch, Frame, Ticket, Waiter};
 use crate::sync::{MutexGuard, thread};
 
+/// In a crowd, putting each thread to sleep and waking it costs more than the flush that they share.
+/// A few turns through the scheduler usually outlast that flush; with nothing else to run, they take
+/// no time.
+const CROWD: u64 = 8;
+const YIELDS: u32 = 4;
+
 impl Engine {
     /// Returns once batch `ticket` is durable.
     pub fn wait(&self, ticket: Ticket) -> Result<()> {
+        let mut yields = 0;
         while self.durable.load(Acquire) < ticket {
             let mut core = self.core.lock();
             if core.queue.durable >= ticket {
@@ -24,6 +31,10 @@ impl Engine {
             core.queue.check()?;
             if let Some(batch) = core.queue.begin() {
                 self.write_batch(core, batch);
+            } else if yields < YIELDS && core.queue.last_saves >= CROWD {
+                drop(core);
+                yields += 1;
+                thread::yield_now();
             } else {
                 core.queue.add_waiter(ticket, Waiter::Thread(thread::current()));
                 drop(core);

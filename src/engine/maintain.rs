@@ -66,15 +66,18 @@ impl Engine {
     }
 
     fn seal_and_free(&self) -> Result<bool> {
+        // Before the lock: waiting may run wakers, and one of them may close the store.
+        let written = self.core.lock().tail.full.back().map_or(0, |full| full.ticket);
+        self.wait(written)?;
         let _chores = self.chores.lock();
         let mut worked = false;
         loop {
-            let Some(Full { segment, last_frame, ticket }) =
-                self.core.lock().tail.full.front().cloned()
+            let oldest = self.core.lock().tail.full.front().cloned();
+            let Some(Full { segment, last_frame, .. }) =
+                oldest.filter(|full| full.ticket <= written)
             else {
                 break;
             };
-            self.wait(ticket)?;
             let file = self.dir.open(*segment.name, Mode::WriteDurable)?;
             segment.seal(match segment.write_index(&file) {
                 Ok(lists) => Some(lists),

@@ -31,7 +31,7 @@ use crate::log::{CacheBudget, Group, Queue, Tail};
 use crate::options::Options;
 use crate::recovery::{Recovered, RecoveryReport};
 use crate::segment::Descriptors;
-use crate::snapshot::Throttle;
+use crate::snapshot::{Slots, Throttle};
 use crate::state::StateFile;
 use crate::sync::Mutex;
 
@@ -41,6 +41,8 @@ pub struct Engine {
     pub options: Options,
     pub report: RecoveryReport,
     pub throttle: Throttle,
+    pub sending: Slots,
+    pub receiving: Slots,
     pub core: Mutex<Core>,
     pub state_file: Mutex<StateFile>,
     /// The queue's durable ticket, for waiters to read without the lock.
@@ -67,6 +69,7 @@ pub struct Core {
     cache: CacheBudget,
     trash: Vec<Trash>,
     next_epoch: u64,
+    metadata_bytes: u64,
     /// The keeper has been asked for room, and has not yet provided it.
     room_requested: bool,
     /// The waste that entries were last moved for, unless the application has written since.
@@ -84,18 +87,23 @@ impl Engine {
         let RecoveryReport { clean, torn_tail, healed, rescanned, .. } = &report;
         info!(options.logger, "opened the store"; "dir" => ?dir.path(), "groups" => groups.len(),
             "clean" => clean, "torn_tail" => ?torn_tail, "healed" => ?healed, "rescanned" => ?rescanned);
+        let metadata_bytes =
+            groups.iter().map(|group| group.lock().state.metadata.len() as u64).sum();
         let core = Core {
             groups: groups.into_iter().map(|group| (group.id, group)).collect(),
             queue: Queue::new(tail.last_frame),
             tail,
             cache: CacheBudget::new(options.cache_bytes),
             trash: freed.into_iter().map(|name| Trash { name: Arc::new(name), after: 0 }).collect(),
+            metadata_bytes,
             next_epoch: state_file.state().next_epoch,
             room_requested: false,
             waste_tackled: None,
         };
         let engine = Arc::new_cyclic(|this| Engine {
             throttle: Throttle::new(options.snapshot_bytes_per_second),
+            sending: Slots::default(),
+            receiving: Slots::default(),
             core: Mutex::new(core),
             stock: Mutex::new(Stock::new(state_file.state().store, next_segment)),
             state_file: Mutex::new(state_file),
@@ -135,6 +143,9 @@ impl Engine {
         if let Err(error) = self.write_clean_close() {
             warn!(self.options.logger, "the store did not close cleanly"; "error" => %error);
         }
+        // A thread of the store's own may be in the middle of its work, if it is the one closing.
+        let _ =
+            self.core.lock().queue.stop(Error::Invalid { what: "store", reason: "it is closed" });
         self.lock.lock().take();
     }
 

@@ -6,6 +6,9 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use slog::warn;
 
 use super::Engine;
 use super::write::Purpose;
@@ -51,8 +54,15 @@ impl Engine {
                 victim.prefetch(&self.descriptors)?;
             }
             for (group, generation, indexes) in holdings {
-                if gathered < 2 * LARGEST_BURST {
-                    gathered += self.gather(&group, generation, indexes, &mut parcels)?;
+                if gathered >= 2 * LARGEST_BURST {
+                    break;
+                }
+                match self.gather(&group, generation, indexes, &mut parcels) {
+                    Err(Error::Damaged(damage)) => {
+                        warn!(self.options.logger, "entries cannot be moved"; "error" => %damage);
+                        victim.is_stuck.store(true, Relaxed);
+                    }
+                    bytes => gathered += bytes?,
                 }
             }
         }
@@ -76,7 +86,10 @@ impl Engine {
         }
         // Only frames count. The header and the unused end would be the same wherever they went.
         let frames = |segment: &Segment| segment.written().saturating_sub(FIRST_FRAME);
-        let waste = |segment: &Segment| frames(segment) as i64 - (segment.live() * 7 / 4) as i64;
+        let waste = |segment: &Segment| match segment.is_stuck.load(Relaxed) {
+            true => 0,
+            false => frames(segment) as i64 - (segment.live() * 7 / 4) as i64,
+        };
         let sizes = core.tail.sealed.values().map(|segment| frames(segment));
         let usual_len = sizes.max().unwrap_or(0).min(self.options.segment_limit()) as i64;
         let mut excess: i64 = core.tail.sealed.values().map(|segment| waste(segment)).sum();

@@ -10,6 +10,7 @@ use crate::error::{Error, Result};
 use crate::format::block::Block;
 use crate::format::index::Run;
 use crate::format::record::{Change, Record};
+use crate::limits;
 use crate::log::rules::{self, Decision, Rules};
 use crate::log::{Group, GroupLog, Need, Spans, Ticket};
 use crate::state::GroupState;
@@ -60,8 +61,9 @@ impl Engine {
             let mut guard = self.admit()?;
             let core = &mut *guard;
             let mut log = group.lock_existing()?;
+            let (next_epoch, metadata_bytes) = (core.next_epoch, core.metadata_bytes);
             let decision =
-                decide(Rules { log: &log, options: &self.options, next_epoch: core.next_epoch })?;
+                decide(Rules { log: &log, options: &self.options, next_epoch, metadata_bytes })?;
             let segments_full = core.tail.full.len();
             let lacking = match blocks[..] {
                 [] => None,
@@ -75,7 +77,7 @@ impl Engine {
                 continue;
             }
 
-            let shortens = core.record(group.id, &mut log, decision.changes);
+            let empties_segment = core.record(group.id, &mut log, decision.changes);
             log.state.commit = log.state.commit.max(decision.commit);
             core.write_blocks(group, &mut log, blocks, need, purpose);
             let commit = log.state.commit;
@@ -88,7 +90,7 @@ impl Engine {
 
             core.cache.evict(core.queue.durable);
             core.waste_tackled.take_if(|_| purpose == Purpose::Append);
-            let freed = if shortens { core.free_dead_segments() } else { None };
+            let freed = if empties_segment { core.free_dead_segments() } else { None };
             let asks_room =
                 !core.room_requested && core.tail.room_wanted(true, &self.options).is_some();
             core.room_requested |= asks_room;
@@ -121,6 +123,7 @@ impl Engine {
         if core.groups.contains_key(&id) {
             return Err(Error::GroupExists { group: id });
         }
+        limits::check("the number of groups", core.groups.len() as u64 + 1, limits::GROUPS)?;
         let group = Group::new(id, GroupState::default(), 0, Spans::default());
         let mut changes = vec![Change::Create, Change::Epoch(core.next_epoch)];
         changes.extend(provisional.then_some(Change::Provisional(true)));
@@ -131,22 +134,30 @@ impl Engine {
 }
 
 impl Core {
-    /// Applies and queues `changes`, and tells whether they may have dropped entries.
+    /// Applies and queues `changes`, and tells whether they dropped some segment's last entries.
     fn record(&mut self, id: u64, log: &mut GroupLog, changes: Vec<Change>) -> bool {
-        let mut shortens = false;
+        let mut left = Vec::new();
+        self.metadata_bytes -= log.state.metadata.len() as u64;
         for change in changes {
             if let Change::Epoch(epoch) = change {
                 self.next_epoch = epoch + 1;
             }
-            shortens |=
-                matches!(change, Change::Epoch(_) | Change::Compact { .. } | Change::Remove);
+            let dropped_through = match change {
+                Change::Compact { index, .. } => index,
+                Change::Epoch(_) | Change::Remove => log.last,
+                _ => 0,
+            };
+            let dropped =
+                log.spans.iter().take_while(|span| span.indexes.end <= dropped_through + 1);
+            left.extend(dropped.map(|span| span.segment.clone()));
             // A record never overtakes its own group's entries, whose positions it may name.
             let after =
                 self.queue.add_record(log.entries_ticket, Record::Group(id, change.clone()));
             log.ticket = after;
             log.apply(id, &change, |name| self.trash.push(Trash { name, after }));
         }
-        shortens
+        self.metadata_bytes += log.state.metadata.len() as u64;
+        left.iter().any(|segment| segment.live() == 0)
     }
 
     /// Copies `blocks` into the open frame, in the room that was made for them.

@@ -4,7 +4,7 @@ use super::progress::Meter;
 use crate::disk::{Appender, Dir, Name, SnapshotName, Stage};
 use crate::error::{Damage, Error, Result};
 use crate::format::record::SnapshotInfo;
-use crate::format::snapshot::{Header, MAX_PART_LEN, Part, Stream};
+use crate::format::snapshot::{Header, Part, Stream};
 use crate::format::{Malformed, ensure};
 use crate::fs::Mode;
 use crate::snapshot::Parts;
@@ -91,12 +91,12 @@ pub fn copy(
     meter: &Meter,
 ) -> Result<u64> {
     let mut stream = Stream::default();
-    file.append(MAX_PART_LEN, |out| stream.put_header(out, header))?;
+    file.append(|out| stream.put_header(out, header))?;
     walk(from, group, info, meter, |Chunk { content, stored_len, .. }| {
         let compress = compress || stored_len < content.len() as u64;
-        file.append(MAX_PART_LEN, |out| stream.put_chunk(out, content, compress))
+        file.append(|out| stream.put_chunk(out, content, compress))
     })?;
-    file.append(MAX_PART_LEN, |out| stream.put_trailer(out))?;
+    file.append(|out| stream.put_trailer(out))?;
     file.finish()?;
     Ok(stream.offset)
 }

@@ -14,7 +14,7 @@ use crate::sync::{Mutex, MutexGuard};
 #[derive(Debug)]
 pub struct Group {
     pub id: u64,
-    /// Never held during I/O. Whoever changes the state or the spans holds the engine's lock too.
+    /// Never held during I/O. Whoever queues a change to it holds the engine's lock too.
     log: Mutex<GroupLog>,
 }
 
@@ -92,7 +92,7 @@ impl GroupLog {
                     .into_iter()
                     .map(Arc::new)
                     .for_each(discard);
-                self.state.snapshots.clear();
+                (self.state.snapshots, self.state.metadata) = Default::default();
             }
             Change::Epoch(_) => self.drop_entries(),
             Change::Commit(index) => self.queued_commit = index,

@@ -69,6 +69,8 @@ pub struct Queue {
     unattended: Ticket,
     pub durable: Ticket,
     pub durable_frame: u64,
+    /// How many saves shared the last frame.
+    pub last_saves: u64,
     /// The size of all that is not yet durable.
     pub bytes: u64,
 }
@@ -140,7 +142,7 @@ impl Queue {
         (self.writing, self.durable) = (false, batch.ticket);
         self.bytes -= batch.bytes;
         if let Some(Frame { number, mut buf, .. }) = batch.frame {
-            self.durable_frame = number;
+            (self.durable_frame, self.last_saves) = (number, batch.saves);
             if self.buffers.len() < 2 && buf.capacity() <= KEPT_BUFFER {
                 buf.resize(0);
                 self.buffers.push(buf);

@@ -26,6 +26,8 @@ pub struct Rules<'a> {
     pub log: &'a GroupLog,
     pub options: &'a Options,
     pub next_epoch: u64,
+    /// Over all groups.
+    pub metadata_bytes: u64,
 }
 
 #[derive(Debug, Default)]
@@ -179,7 +181,7 @@ impl Rules<'_> {
     /// from a snapshot; fed from the log's start, it would apply changes to no membership.
     pub fn bootstrap(self, membership: &Membership) -> Result<Decision> {
         let state = &self.log.state;
-        if state.membership_at(1).is_some_and(|first| **first == *membership) {
+        if state.memberships.first().is_some_and(|(_, oldest)| **oldest == *membership) {
             return Ok(Decision::default());
         }
         if self.log.last > 0 || state.term > 0 {
@@ -208,11 +210,12 @@ impl Rules<'_> {
         Ok(vec![Change::Membership { index, membership }, self.commit_through(index)].into())
     }
 
-    pub fn set_commit(self, commit: u64) -> Result<Decision> {
-        if commit > self.log.last {
-            return Err(self.log.outside("commit", commit));
-        }
-        Ok(Decision { changes: Vec::new(), commit })
+    pub fn set_metadata(self, metadata: &[u8]) -> Result<Decision> {
+        let len = metadata.len() as u64;
+        limits::check("the metadata's size", len, limits::METADATA_BYTES)?;
+        let total = self.metadata_bytes - self.log.state.metadata.len() as u64 + len;
+        limits::check("the size of all groups' metadata", total, limits::STORE_METADATA_BYTES)?;
+        Ok(vec![Change::Metadata(metadata.into())].into())
     }
 
     /// Gives a commit that waits in memory a record of its own.

@@ -86,6 +86,8 @@ pub struct Compactor {
     forced: bool,
     /// The first index that the log is to have. A transfer may hold it back for a while.
     first_index: u64,
+    /// The index of a snapshot that is known to be published.
+    covered: u64,
     request: Option<SnapshotRequest>,
     /// The local snapshot under way, and what will be the first index after it.
     writing: Option<(Receiver<Result<()>>, u64)>,
@@ -103,6 +105,7 @@ impl Compactor {
             bytes: 0,
             forced: false,
             first_index: 0,
+            covered: applied,
             request: None,
             writing: None,
             pause_ticks: 0,
@@ -140,11 +143,18 @@ impl Compactor {
         if let Some((done, first_index)) = &self.writing {
             match done.try_recv() {
                 Err(TryRecvError::Empty) => return Ok(()),
-                Ok(Ok(())) => self.first_index = *first_index,
+                Ok(Ok(())) => {
+                    (self.covered, self.first_index) = (self.base.max(self.covered), *first_index)
+                }
                 Ok(Err(Error::SnapshotOutOfDate { .. })) => {}
                 Ok(Err(_)) | Err(TryRecvError::Disconnected) => self.retry_later(),
             }
             self.writing = None;
+            self.compact(0)?;
+        }
+        if self.forced && machine.durable_index().is_none() {
+            // What the last snapshot covers goes now, in case there is no room for a new one.
+            self.first_index = self.first_index.max(self.covered + 1);
             self.compact(0)?;
         }
         if self.pause_ticks > 0 {
@@ -166,7 +176,9 @@ impl Compactor {
             self.compact(durable)?;
         }
         let is_wanted = durable.is_none() || request.is_some();
-        if is_wanted && self.storage.stats().snapshots_in_progress < SNAPSHOTS_AT_ONCE {
+        if is_wanted
+            && self.storage.engine().dir.meters.snapshots_in_progress.read() < SNAPSHOTS_AT_ONCE
+        {
             self.request = None;
             let streams_to = request.filter(|_| durable.is_some()).map(|request| request.to);
             if let Err(error) = self.begin_snapshot(machine, applied, streams_to, transfers, waker)

@@ -126,6 +126,12 @@ impl<M: StateMachine> Node<M> {
     /// Proposes a command. It has taken effect once the state machine is given it.
     pub fn propose(&mut self, data: Vec<u8>) -> Result<()> {
         crate::limits::check("an entry's size", data.len() as u64, crate::limits::ENTRY_BYTES)?;
+        if data.is_empty() {
+            return Err(Error::Invalid {
+                what: "proposal",
+                reason: "an empty entry is raft's own",
+            });
+        }
         Ok(self.raw_mut()?.propose(Vec::new(), data)?)
     }
 
@@ -135,7 +141,8 @@ impl<M: StateMachine> Node<M> {
     }
 
     /// Does what is due without waiting for the log to be flushed or read, and has `waker` woken
-    /// when there is more. Only a membership change and the parts of a snapshot wait for the disk.
+    /// when there is more. It still waits to record a membership change, to move a snapshot's parts,
+    /// to read old entries for applying, and while other groups have filled the store's queue.
     pub fn poll(&mut self, waker: &Waker, mut send: impl FnMut(Message)) -> Result<()> {
         if self.waker.as_ref().is_none_or(|known| !known.will_wake(waker)) {
             self.storage.fetch_in_background(self.waker.insert(waker.clone()).clone());
@@ -260,6 +267,7 @@ impl<M: StateMachine> Node<M> {
         let pending = match stored {
             Err(error @ Error::NoSpace { .. }) => {
                 self.condition = Condition::OutOfSpace(Box::new(ready));
+                self.transfers.abandon();
                 self.compactor.force();
                 return Err(error);
             }

@@ -6,8 +6,8 @@ mod read;
 mod scan;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 pub use collector::Collector;
 pub use descriptors::Descriptors;
@@ -33,6 +33,8 @@ pub struct Segment {
     written: AtomicU64,
     /// The bytes that some group's log still needs. Spans keep this up to date.
     pub live: AtomicU64,
+    /// Some of them are damaged, so moving the others would not free it.
+    pub is_stuck: AtomicBool,
     contents: Mutex<Contents>,
 }
 
@@ -61,6 +63,7 @@ impl Segment {
             len: len.into(),
             written: written.into(),
             live: 0.into(),
+            is_stuck: false.into(),
             contents: Mutex::new(contents),
         })
     }

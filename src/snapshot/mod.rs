@@ -8,4 +8,4 @@ mod throttle;
 pub use parts::Parts;
 pub use reader::SnapshotReader;
 pub use set::{Arrival, Offer, Request, SnapshotRequest, SnapshotSet, Staged, file_name};
-pub use throttle::Throttle;
+pub use throttle::{Slot, Slots, Throttle};

@@ -1,5 +1,6 @@
-//! The rate limit that all snapshot work of a store shares.
+//! The limits that all snapshot work of a store shares: on its rate, and on how much runs at once.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::sync::{Mutex, thread};
@@ -35,5 +36,21 @@ impl Throttle {
 
     pub fn wait(&self) {
         self.delay().into_iter().for_each(thread::sleep);
+    }
+}
+
+/// Each transfer holds a descriptor and a few MiB, and all groups may want one at the same moment.
+const TRANSFERS_AT_ONCE: usize = 16;
+
+#[derive(Debug, Default)]
+pub struct Slots(Mutex<Slot>);
+
+/// Leave for one transfer, until it is dropped.
+pub type Slot = Arc<()>;
+
+impl Slots {
+    pub fn take(&self) -> Option<Slot> {
+        let counted = self.0.lock();
+        (Arc::strong_count(&counted) <= TRANSFERS_AT_ONCE).then(|| counted.clone())
     }
 }

@@ -14,8 +14,11 @@ use crate::format::header::{FIRST_FRAME, Header, Kind};
 use crate::format::record::Record;
 use crate::format::wire::Sink;
 use crate::fs::{Mode, PAGE};
+use crate::limits;
 
 const LEAST_LEN: u64 = 32 << 10;
+/// Offsets in a file of frames have 32 bits.
+const MOST_LEN: u64 = 3 << 30;
 
 #[derive(Debug)]
 pub struct StateFile {
@@ -138,9 +141,10 @@ impl Copy {
 
     fn make_room(&mut self, image: &[u8]) -> Result<()> {
         let needed = FIRST_FRAME + image.len().next_multiple_of(PAGE) as u64;
+        limits::check("the state file's image", needed, MOST_LEN / 3)?;
         // Room for updates in proportion to the image keeps folding a constant share of the work.
         let wanted = LEAST_LEN.max(3 * needed);
-        self.len = self.file.size()? / PAGE as u64 * PAGE as u64;
+        self.len = self.file.size()?.min(MOST_LEN) / PAGE as u64 * PAGE as u64;
         if self.len < wanted {
             match self.file.grow(self.len..wanted, true) {
                 Ok(()) => self.len = wanted,

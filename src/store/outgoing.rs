@@ -49,7 +49,7 @@ enum Source {
         parts: Mutex<Receiver<Bytes>>,
         waker: Arc<Mutex<Option<Waker>>>,
         ended: bool,
-        _offer: Arc<Offer>,
+        offer: Arc<Offer>,
     },
 }
 
@@ -89,7 +89,7 @@ pub(super) fn live(
         parts: Mutex::new(receiver),
         waker: pipe.waker.clone(),
         ended: false,
-        _offer: offer,
+        offer,
     };
     (
         pipe,
@@ -180,6 +180,14 @@ impl OutgoingSnapshot {
             }
             Source::Live { .. } if offset == current => Ok(()),
             Source::Live { .. } => refused("a live snapshot cannot be read again"),
+        }
+    }
+
+    /// The one node that a live snapshot is for.
+    pub(crate) fn recipient(&self) -> Option<u64> {
+        match &self.source {
+            Source::File { .. } => None,
+            Source::Live { offer, .. } => Some(offer.to),
         }
     }
 

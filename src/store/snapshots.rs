@@ -55,7 +55,9 @@ impl DiskStorage {
         let snapshot = if restores { self.open_snapshot()? } else { None };
         let applied = snapshot.as_ref().map_or(applied, SnapshotReader::index);
         self.set_commit(applied)?;
-        self.group.lock().restarts_at = Some(applied);
+        let mut log = self.group.lock();
+        // Whoever took a request before this restart will not answer it.
+        (log.restarts_at, log.snapshots.request) = (Some(applied), Request::None);
         Ok(Restart { applied, snapshot })
     }
 

@@ -10,9 +10,7 @@ use super::{Pending, Store};
 use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::format::membership::Membership;
-use crate::format::record::Change;
 use crate::format::snapshot::Header;
-use crate::limits;
 use crate::log::rules::{Decision, Rules};
 use crate::log::{Group, Ticket};
 use crate::options::Options;
@@ -64,7 +62,7 @@ impl DiskStorage {
     }
 
     /// Founds a cluster. Every founding node calls this with the same membership, on an empty
-    /// store; repeating it changes nothing while that membership is the one at the log's start.
+    /// store. Repeating it changes nothing, until a change of membership has been compacted.
     ///
     /// The membership stands at index 1, which is compacted already, so the first entry is 2. A
     /// node that joins later then starts from a snapshot, and so learns the true membership.
@@ -116,7 +114,15 @@ impl DiskStorage {
 
     /// Notes a `LightReady`'s commit index. It does no I/O: the next write carries it.
     pub fn set_commit(&self, index: u64) -> Result<()> {
-        self.queue(|rules| rules.set_commit(index)).map(drop)
+        let mut log = self.group.lock_existing()?;
+        if index > log.last {
+            return Err(log.outside("commit", index));
+        }
+        log.state.commit = log.state.commit.max(index);
+        let stale = log.snapshots.discard_before(self.group.id, index);
+        drop(log);
+        stale.into_iter().for_each(|name| self.engine().discard(name));
+        Ok(())
     }
 
     /// Makes all that this group has submitted durable, the commit index included.
@@ -148,8 +154,7 @@ impl DiskStorage {
 
     /// Stores a little of the application's own, such as its peers' addresses.
     pub fn set_metadata(&self, metadata: &[u8]) -> Result<()> {
-        limits::check("the metadata's size", metadata.len() as u64, limits::METADATA_BYTES)?;
-        self.change(|_| Ok(vec![Change::Metadata(metadata.into())].into()))
+        self.change(|rules| rules.set_metadata(metadata))
     }
 
     /// What [`set_metadata`](Self::set_metadata) stored last, or nothing.

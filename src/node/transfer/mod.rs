@@ -18,7 +18,7 @@ use slog::warn;
 
 use self::receiver::Receiver;
 use self::sender::{Outcome, Sender};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::format::packet::{Kind, Packet};
 use crate::store::{DiskStorage, OutgoingSnapshot};
 
@@ -46,6 +46,8 @@ pub struct Transfers {
     offers: Vec<(OutgoingSnapshot, usize)>,
     catching_up: BTreeMap<u64, CatchUp>,
     replies: Vec<Message>,
+    /// Recipients whose failure raft has yet to hear of. It tries again after a heartbeat.
+    failed: Vec<u64>,
 }
 
 /// A follower that has its snapshot, and still needs the log after it.
@@ -115,7 +117,20 @@ impl Transfers {
         {
             return Ok(());
         }
-        Ok(raw.step(message)?)
+        // Other nodes are trusted to follow the protocol. These few would make raft panic outright.
+        let reason = match message.get_msg_type() {
+            MessageType::MsgPropose | MessageType::MsgReadIndex if message.entries.is_empty() => {
+                "it has no entry"
+            }
+            MessageType::MsgHeartbeat
+                if message.term >= raw.raft.term
+                    && message.commit > raw.raft.raft_log.last_index() =>
+            {
+                "it commits entries that this node lacks: has its store been replaced?"
+            }
+            _ => return Ok(raw.step(message)?),
+        };
+        Err(Error::Invalid { what: "message", reason })
     }
 
     /// Looks at a message that raft wants sent. It comes back, unless it begins a transfer.
@@ -124,12 +139,28 @@ impl Transfers {
             return Some(message);
         }
         let snapshot = message.get_snapshot();
-        let body = match self.offers.iter().position(|(body, _)| body.is_body_of(snapshot)) {
-            Some(at) => Ok(self.offers.remove(at).0),
-            None => storage.send_snapshot(snapshot),
+        let (engine, to) = (storage.engine(), message.to);
+        let sender = match self.offers.iter().position(|(body, _)| body.is_body_of(snapshot)) {
+            Some(at) => Some(Sender::new(message, self.offers.remove(at).0, None)),
+            None => engine.sending.take().and_then(|slot| {
+                let body = storage.send_snapshot(snapshot).inspect_err(|error| {
+                    warn!(engine.options.logger, "a snapshot was not sent"; "to" => to, "reason" => %error);
+                });
+                Some((body.ok()?, slot))
+            }).map(|(body, slot)| Sender::new(message, body, Some(slot))),
         };
-        self.senders.insert(message.to, Sender::new(message, body));
+        match sender {
+            Some(sender) => _ = self.senders.insert(to, sender),
+            None => self.failed.push(to),
+        }
         None
+    }
+
+    /// Gives up all sending, so that no log is held back from compaction. For a full disk.
+    pub fn abandon(&mut self) {
+        self.failed.extend(std::mem::take(&mut self.senders).into_keys());
+        self.offers.clear();
+        self.catching_up.clear();
     }
 
     /// Keeps a snapshot from [`stream_snapshot`](DiskStorage::stream_snapshot) until raft sends it.
@@ -156,29 +187,36 @@ impl Transfers {
             match sender.poll(PATIENCE * raw.raft.election_timeout(), waker, &mut send) {
                 Outcome::Running => _ = self.senders.insert(to, sender),
                 Outcome::Delivered => {
-                    let pin = sender.pin.clone();
+                    let (held, body) = sender.into_parts();
+                    let pin = body.pin.clone();
                     self.catching_up.insert(to, CatchUp { pin, goal: u64::MAX, idle_ticks: 0 });
-                    send(sender.into_message());
+                    // If raft's message is lost, raft must find the same snapshot again.
+                    self.offers.extend(body.recipient().map(|_| (body, 0)));
+                    send(held);
                     raw.report_snapshot(to, SnapshotStatus::Finish);
                 }
                 Outcome::Failed(why) => {
                     warn!(raw.store().engine().options.logger, "a snapshot was not sent"; "to" => to, "reason" => why);
-                    raw.report_snapshot(to, SnapshotStatus::Failure);
+                    self.failed.push(to);
                 }
             }
         }
+        self.failed.drain(..).for_each(|to| raw.report_snapshot(to, SnapshotStatus::Failure));
     }
 
     /// Call it with `RawNode::tick`. It times repeats and stalls.
     pub fn tick(&mut self, raw: &RawNode<DiskStorage>) {
         let patience = PATIENCE * raw.raft.election_timeout();
-        let is_throttled = raw.store().engine().throttle.delay().is_some();
-        self.senders.values_mut().for_each(|sender| sender.tick(is_throttled));
+        self.senders.values_mut().for_each(Sender::tick);
         self.receiver.tick(patience);
         let is_leader = raw.raft.state == StateRole::Leader;
-        self.offers.retain_mut(|(_, age)| {
+        let has_arrived = |body: &OutgoingSnapshot| {
+            let peer = body.recipient().and_then(|to| raw.raft.prs().get(to));
+            peer.is_none_or(|peer| peer.matched >= *body.pin && peer.pending_request_snapshot == 0)
+        };
+        self.offers.retain_mut(|(body, age)| {
             *age += 1;
-            is_leader && *age < patience
+            is_leader && *age < patience && !has_arrived(body)
         });
         self.catching_up.retain(|&to, catch_up| {
             let Some(peer) = raw.raft.prs().get(to).filter(|_| is_leader) else { return false };

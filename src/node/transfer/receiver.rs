@@ -10,6 +10,7 @@ use super::{TransferProgress, WINDOW_BYTES, WINDOW_PARTS};
 use crate::error::{Error, Result};
 use crate::format::packet::{Kind, Packet};
 use crate::format::snapshot::Header;
+use crate::snapshot::Slot;
 use crate::store::{DiskStorage, IncomingSnapshot};
 
 /// How much of a file from before a restart is verified for one offer, so that raft keeps running.
@@ -32,6 +33,7 @@ struct Session {
     early: BTreeMap<u64, Vec<u8>>,
     is_checked: bool,
     idle_ticks: usize,
+    _slot: Slot,
 }
 
 impl Receiver {
@@ -77,6 +79,9 @@ impl Receiver {
             }
             other => {
                 drop(other);
+                let Some(slot) = storage.engine().receiving.take() else {
+                    return Ok(Some(Kind::Refused));
+                };
                 let incoming = storage.begin_receiving(snapshot, true)?;
                 let (id, early) = (header.id, BTreeMap::new());
                 Box::new(Session {
@@ -88,6 +93,7 @@ impl Receiver {
                     early,
                     is_checked: false,
                     idle_ticks: 0,
+                    _slot: slot,
                 })
             }
         };

@@ -1,16 +1,15 @@
 //! The sending side of one transfer.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::task::{Poll, Waker};
 
 use bytes::Bytes;
 use raft::eraftpb::Message;
 
 use super::{TransferProgress, WINDOW_BYTES, WINDOW_PARTS, message};
-use crate::error::Result;
 use crate::format::packet::{Kind, Packet};
 use crate::format::snapshot::Header;
+use crate::snapshot::Slot;
 use crate::store::OutgoingSnapshot;
 
 /// After this many ticks of silence the offer is repeated.
@@ -30,10 +29,9 @@ pub struct Sender {
     /// Raft's `MsgSnapshot`.
     held: Message,
     id: u64,
-    /// The body, until there is an outcome.
-    body: Result<OutgoingSnapshot, Outcome>,
-    /// Outlives the body, so that no compaction comes between the transfer and the catching up.
-    pub pin: Arc<u64>,
+    body: OutgoingSnapshot,
+    outcome: Outcome,
+    _slot: Option<Slot>,
     /// The parts from `acked` on, of which the first `sent` are on their way.
     window: VecDeque<Bytes>,
     sent: usize,
@@ -42,6 +40,8 @@ pub struct Sender {
     furthest: u64,
     checked: u64,
     repeated_acks: usize,
+    /// How often in a row a live snapshot was asked to go back.
+    steps_back: usize,
     /// Nothing is streamed between an offer and its answer.
     offering: bool,
     offer_is_due: bool,
@@ -50,18 +50,20 @@ pub struct Sender {
 }
 
 impl Sender {
-    pub fn new(held: Message, body: Result<OutgoingSnapshot>) -> Self {
+    pub fn new(held: Message, body: OutgoingSnapshot, slot: Option<Slot>) -> Self {
         Sender {
             id: Header::described_by(held.get_snapshot()).map_or(0, |(header, _)| header.id),
             held,
-            pin: body.as_ref().map_or_else(|_| Arc::default(), |body| body.pin.clone()),
-            body: body.map_err(|error| Outcome::Failed(error.to_string())),
+            body,
+            outcome: Outcome::Running,
+            _slot: slot,
             window: VecDeque::new(),
             sent: 0,
             acked: 0,
             furthest: 0,
             checked: 0,
             repeated_acks: 0,
+            steps_back: 0,
             offering: true,
             offer_is_due: true,
             quiet_ticks: 0,
@@ -73,12 +75,12 @@ impl Sender {
         self.held.get_snapshot().get_metadata().index
     }
 
-    pub fn into_message(self) -> Message {
-        self.held
+    pub fn into_parts(self) -> (Message, OutgoingSnapshot) {
+        (self.held, self.body)
     }
 
     pub fn progress(&self) -> TransferProgress {
-        let total = self.body.as_ref().ok().and_then(OutgoingSnapshot::size);
+        let total = self.body.size();
         TransferProgress {
             peer: self.held.to,
             outgoing: true,
@@ -90,9 +92,9 @@ impl Sender {
 
     pub fn hear(&mut self, Packet { id, kind }: Packet) {
         match kind {
-            _ if id != self.id || self.body.is_err() => {}
-            Kind::Done => self.body = Err(Outcome::Delivered),
-            Kind::Refused => self.body = Err(Outcome::Failed("the receiver refused it".into())),
+            _ if id != self.id || !matches!(self.outcome, Outcome::Running) => {}
+            Kind::Done => self.outcome = Outcome::Delivered,
+            Kind::Refused => self.outcome = Outcome::Failed("the receiver refused it".into()),
             Kind::Checking { offset } if self.offering && offset > self.checked => {
                 (self.checked, self.offer_is_due, self.stalled_ticks) = (offset, true, 0);
             }
@@ -104,16 +106,23 @@ impl Sender {
     }
 
     fn resume_at(&mut self, offset: u64) {
+        // Going back ends a live transfer, so it takes more than one answer, which may be stale.
+        let goes_back = offset < self.acked && self.body.recipient().is_some();
+        self.steps_back = if goes_back { self.steps_back + 1 } else { 0 };
+        if (1..REPEATED_ACKS).contains(&self.steps_back) {
+            return;
+        }
         self.slide_to(offset);
         (self.offering, self.sent, self.checked, self.quiet_ticks) = (false, 0, 0, 0);
-        if let Ok(body) = &mut self.body
-            && offset != self.acked
-        {
+        if offset != self.acked {
             self.window.clear();
             self.acked = offset;
-            if let Err(error) = body.resume_at(offset) {
-                self.body = Err(Outcome::Failed(error.to_string()));
+            if let Err(error) = self.body.resume_at(offset) {
+                self.outcome = Outcome::Failed(error.to_string());
             }
+        } else if self.window.is_empty() {
+            // The receiver is there. What it waits for is the state machine, or the rate limit.
+            self.stalled_ticks = 0;
         }
     }
 
@@ -127,9 +136,8 @@ impl Sender {
         }
     }
 
-    pub fn tick(&mut self, is_throttled: bool) {
-        let waits_for_rate = is_throttled && self.window.is_empty() && !self.offering;
-        self.stalled_ticks += usize::from(!waits_for_rate);
+    pub fn tick(&mut self) {
+        self.stalled_ticks += 1;
         self.quiet_ticks += 1;
         if self.quiet_ticks >= REPEAT_TICKS {
             (self.offering, self.offer_is_due, self.quiet_ticks) = (true, true, 0);
@@ -144,11 +152,13 @@ impl Sender {
     ) -> Outcome {
         let packet =
             |kind: Kind| message(self.held.from, self.held.to, self.held.term, self.id, kind);
-        let body = match &mut self.body {
-            Ok(_) if self.stalled_ticks > patience => return Outcome::Failed("it stalled".into()),
-            Ok(body) => body,
-            Err(outcome) => return std::mem::replace(outcome, Outcome::Running),
-        };
+        match std::mem::replace(&mut self.outcome, Outcome::Running) {
+            Outcome::Running if self.stalled_ticks > patience => {
+                return Outcome::Failed("it stalled".into());
+            }
+            Outcome::Running => {}
+            outcome => return outcome,
+        }
         if std::mem::take(&mut self.offer_is_due) {
             let mut offer = packet(Kind::Offer);
             offer.set_snapshot(self.held.get_snapshot().clone());
@@ -157,8 +167,8 @@ impl Sender {
         if self.offering {
             return Outcome::Running;
         }
-        while body.offset() - self.acked < WINDOW_BYTES && self.window.len() < WINDOW_PARTS {
-            match body.next_part(Some(waker)) {
+        while self.body.offset() - self.acked < WINDOW_BYTES && self.window.len() < WINDOW_PARTS {
+            match self.body.next_part(Some(waker)) {
                 Poll::Ready(Ok(Some(part))) => self.window.push_back(part),
                 Poll::Ready(Err(error)) => return Outcome::Failed(error.to_string()),
                 Poll::Ready(Ok(None)) | Poll::Pending => break,
