@@ -94,7 +94,8 @@ impl Content {
         let end = offset + buf.len() as u64;
         let sectors = offset - offset % sector as u64..end.next_multiple_of(sector as u64);
         self.set_len(self.len().max(end), clock);
-        // Writing to a stale sector makes all of it dirty again.
+        // A replaced stale sector is gone. Writing to a part of one makes all of it dirty again.
+        self.stale.retain(|span| span.range.start < offset || end < span.range.end);
         for span in self.stale.extract_if(.., |span| span.overlaps(&sectors)) {
             self.current.put(&span);
             self.changes.push((clock.tick(), Change::Sector(span)));

@@ -209,6 +209,16 @@ fn a_failed_sync_loses_its_pages_or_leaves_them_clean() {
 }
 
 #[test]
+fn a_stale_sector_that_is_replaced_whole_never_reaches_the_disk() {
+    let (sim, file) = with_file(&[1; 512], Mode::Write);
+    file.write_at(&[2; 512], 0).unwrap();
+    sim.inject(Fault::new(Failure::SyncKeepsPagesClean));
+    assert!(file.sync().is_err());
+    file.write_at(&[3; 512], 0).unwrap();
+    assert_eq!(BTreeSet::from_iter(contents(&sim).into_iter().flatten()), [1, 3].into());
+}
+
+#[test]
 fn a_fault_strikes_its_call_once() {
     let (sim, file) = with_file(b"", Mode::Write);
     let fs = sim.process();
