@@ -40,7 +40,7 @@
 //! | send a snapshot | [`Transfers`] as raft messages, or [`send_snapshot`](DiskStorage::send_snapshot) over a byte stream |
 //! | run many groups on one flush | [`Store`] and [`Batch`] |
 //! | leave another storage | [`Import`] |
-//! | check, back up or mend a store | `inspect` |
+//! | check, back up or mend a store | [`inspect`] |
 //! | change a default | [`Options`], within the [`limits`] |
 //!
 //! # Features

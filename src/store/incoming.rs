@@ -174,6 +174,10 @@ impl IncomingSnapshot {
         Ok(())
     }
 
+    pub(crate) fn expects(&self, header: &Header, len: Option<u64>) -> bool {
+        self.expected.header == *header && self.expected.len == len
+    }
+
     fn file(&self) -> Name {
         Name::Snapshot(self.name, Stage::Arriving)
     }

@@ -71,7 +71,7 @@ impl Receiver {
             .map_err(|why| Error::Invalid { what: "snapshot", reason: why.0 })?;
         let rank = (offer.term, header.index);
         let session = match self.0.take() {
-            Some(session) if session.id == header.id => session,
+            Some(session) if session.incoming.expects(&header, total) => session,
             // A stray copy of an older offer must not undo the transfer that followed it.
             Some(session) if rank <= session.rank && session.idle_ticks < GIVES_WAY_TICKS => {
                 self.0 = Some(session);
