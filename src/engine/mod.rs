@@ -26,7 +26,6 @@ use crate::disk::Dir;
 use crate::error::{Error, Result};
 use crate::format::record::Record;
 use crate::fs::Lock;
-use crate::log::rules::Rules;
 use crate::log::{CacheBudget, Group, Queue, Tail};
 use crate::options::Options;
 use crate::recovery::{Recovered, RecoveryReport};
@@ -167,7 +166,7 @@ impl Engine {
     /// Makes everything durable, commits that wait in memory too.
     pub fn sync(&self) -> Result<()> {
         for group in self.groups() {
-            match self.change(&group, |rules| Rules::sync(rules)) {
+            match self.change(&group, |rules| rules.sync()) {
                 Ok(_) | Err(Error::NoSuchGroup { .. }) => {}
                 Err(error) => return Err(error),
             }
