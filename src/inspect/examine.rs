@@ -89,6 +89,15 @@ impl Examined {
         if let Some(fault) = plan.faults.iter().find(is_stray) {
             return self.do_without_state(unattributed(fault), meter);
         }
+        // A lone copy that fits none of the segments here may be another store's.
+        let is_lone = plan.copies.iter().any(|copy| copy.header.is_none());
+        let has_log = self.sizes.keys().any(|name| matches!(name, Name::Segment(_)));
+        let fits_none = plan.sealed.is_empty() && plan.unsealed.is_empty();
+        if is_lone && has_log && fits_none && !plan.faults.is_empty() {
+            let reason = "the only copy of the state file fits none of the segments";
+            let damage = Damage::at(self.dir.path_of(Name::State(plan.chosen)), 0, reason);
+            return self.do_without_state(damage, meter);
+        }
         let foreign = strays.iter().filter(|(_, stray)| *stray == Stray::Foreign);
         self.findings.extend(foreign.map(|(number, _)| {
             Kind::Foreign.at(Damage::at(path(*number), 0, "the file is from another store"))

@@ -24,6 +24,8 @@ mod finding;
 mod frames;
 mod members;
 mod progress;
+mod read_ahead;
+
 mod snapshot;
 mod view;
 

@@ -1,13 +1,16 @@
 //! Reading a snapshot file part by part, and copying one.
 
 use super::progress::Meter;
+use super::read_ahead;
 use crate::disk::{Appender, Dir, Name, SnapshotName, Stage};
 use crate::error::{Damage, Error, Result};
 use crate::format::record::SnapshotInfo;
 use crate::format::snapshot::{Header, Part, Stream};
-use crate::format::{Malformed, ensure};
+use crate::format::{Decoded, Malformed};
 use crate::fs::Mode;
-use crate::snapshot::Parts;
+use crate::snapshot::{Parts, file_name};
+
+const WORTH_A_THREAD: u64 = 8 << 20;
 
 /// One verified chunk of a snapshot.
 #[derive(Clone, Copy, Debug)]
@@ -32,20 +35,27 @@ pub fn walk(
     mut visit: impl FnMut(Chunk) -> Result<()>,
 ) -> Result<()> {
     let ((mut parts, len), mut stream) = (open(dir, name(group, info))?, Stream::default());
+    let mut accept = |stream: &mut Stream, bytes: &[u8]| -> Decoded<Result<()>> {
+        let (number, offset, stored_len) = (stream.chunks, stream.offset, bytes.len() as u64);
+        let part = stream.accept(bytes)?;
+        meter.add(stored_len);
+        Ok(match part {
+            Part::Chunk(content) => visit(Chunk { number, offset, stored_len, content: &content }),
+            Part::Header(_) | Part::Trailer => Ok(()),
+        })
+    };
+    let (Header { id, index, term, .. }, _) = header(dir, name(group, info))?;
+    if (id, index, term) != (info.id, info.index, info.term) {
+        return Err(damage(dir, name(group, info), 0, "the file is another snapshot"));
+    }
+    if len >= WORTH_A_THREAD {
+        let file = dir.open(file_name(group, info), Mode::Read)?;
+        read_ahead::for_each_part(&file, |bytes| {
+            accept(&mut stream, bytes).map_or(Ok(false), |visited| visited.map(|()| true))
+        })?;
+    }
     while !stream.ended {
-        let (number, offset) = (stream.chunks, stream.offset);
-        parts.read(offset, |bytes| match stream.accept(bytes)? {
-            Part::Header(Header { id, index, term, .. }) => {
-                let is_the_one = (id, index, term) == (info.id, info.index, info.term);
-                ensure(is_the_one, "the file is another snapshot").map(Ok)
-            }
-            Part::Chunk(content) => {
-                let stored_len = bytes.len() as u64;
-                Ok(visit(Chunk { number, offset, stored_len, content: &content }))
-            }
-            Part::Trailer => Ok(Ok(())),
-        })??;
-        meter.add(stream.offset - offset);
+        parts.read(stream.offset, |bytes| accept(&mut stream, bytes))??;
     }
     if len < info.len {
         return Err(damage(dir, name(group, info), len, "the snapshot is cut short"));

@@ -1,6 +1,8 @@
 //! `verify` agrees with a node on every kind of damage, and `repair` saves what is true.
 
+use std::io::Write;
 use std::path::Path;
+use std::sync::mpsc::channel;
 
 use raft_disk::inspect::{Impact, Plan};
 use raft_disk::testing::SimFileSystem;
@@ -100,7 +102,11 @@ fn check_marked(sim: &SimFileSystem, truth: &Groups, plan: &Plan, case: &str) {
     if !plan.advice.contains("unknown") {
         for group in inspector(sim, DIR).info().unwrap().groups {
             let Contents { hard_state, entries, .. } = &truth[&group.group];
-            assert_eq!((group.term, group.vote), (Some(hard_state.term), Some(hard_state.vote)));
+            assert_eq!(
+                (group.term, group.vote),
+                (Some(hard_state.term), Some(hard_state.vote)),
+                "{case}"
+            );
             let (kept, result) = dump(sim, group.group);
             result.unwrap();
             assert!(kept.iter().all(|entry| entries.contains(entry)), "a false entry: {case}");
@@ -279,5 +285,39 @@ fn an_archive_is_dumped_and_verified() {
         let found = inspector(&sim, "/archive").verify().unwrap();
         assert!(!found.is_sound());
         assert_eq!(found.findings[0].damage.path, Path::new(&path));
+    }
+}
+
+#[test]
+fn a_lone_state_copy_from_another_store_is_not_trusted_with_the_vote() {
+    let sim = closed_log(|_| ());
+    sim.remove("/node/state.0").unwrap();
+    sim.put("/node/state.1", &history(5).read("/node/state.1").unwrap()).unwrap();
+    assert!(repair(&sim).advice.contains("unknown"));
+    assert_eq!(dump(&sim, 0).0.len(), 99);
+}
+
+#[test]
+fn a_large_snapshot_is_streamed_exactly_up_to_any_damage() {
+    const CHUNK: usize = 256 << 10;
+    let (whole, mut state) = (SimFileSystem::new(1), vec![0; 40 * CHUNK + 7]);
+    fastrand::Rng::with_seed(1).fill(&mut state);
+    let storage = plain_log(&options(&whole).snapshot_chunk_bytes(CHUNK as u64), DIR);
+    let mut writer = storage.create_snapshot(50).unwrap();
+    writer.write_all(&state).unwrap();
+    writer.finish().unwrap();
+    drop(storage);
+
+    for damaged_chunk in [None, Some(0), Some(17), Some(39)] {
+        let (sim, mut read, (report, progress)) = (whole.fork(0), Vec::new(), channel());
+        if let Some(chunk) = damaged_chunk {
+            spoil(&sim, &state[chunk * CHUNK + 100..][..16]);
+        }
+        let inspector = inspector(&sim, DIR).on_progress(move |it| report.send(it).unwrap());
+        let result = inspector.snapshot_chunks(None, None, |chunk| read.write_all(chunk.content));
+        assert_eq!(result.is_ok(), damaged_chunk.is_none());
+        assert!(read == state[..damaged_chunk.map_or(state.len(), |chunk| chunk * CHUNK)]);
+        let reached = progress.try_iter().last().unwrap();
+        assert_eq!(reached.done == reached.total, result.is_ok());
     }
 }
