@@ -85,20 +85,29 @@ impl<'a> Packed<'a> {
     /// `source` holds the packed bytes. Where the codec allows, the entry shares them.
     #[inline]
     pub fn to_entry(self, index: u64, term: u64, source: &Bytes) -> Entry {
+        let Packed { kind, sync_log, context, data } = self;
         #[cfg(feature = "protobuf-codec")]
-        let field =
-            |bytes: &[u8]| if bytes.is_empty() { Bytes::new() } else { source.slice_ref(bytes) };
+        {
+            let share = |bytes: &[u8]| {
+                if bytes.is_empty() { Bytes::new() } else { source.slice_ref(bytes) }
+            };
+            let (data, context) = (share(data), share(context));
+            let (unknown_fields, cached_size) = Default::default();
+            Entry {
+                entry_type: kind,
+                term,
+                index,
+                data,
+                context,
+                sync_log,
+                unknown_fields,
+                cached_size,
+            }
+        }
         #[cfg(not(feature = "protobuf-codec"))]
-        let (field, _) = (<[u8]>::to_vec, source);
-        #[allow(clippy::needless_update, clippy::useless_conversion, reason = "for one codec")]
-        Entry {
-            entry_type: self.kind.into(),
-            term,
-            index,
-            data: field(self.data),
-            context: field(self.context),
-            sync_log: self.sync_log,
-            ..Default::default()
+        {
+            let (data, context, _) = (data.to_vec(), context.to_vec(), source);
+            Entry { entry_type: kind.into(), term, index, data, context, sync_log }
         }
     }
 }

@@ -51,7 +51,7 @@ fn with_segments(dir: &Dir, names: &[Name]) -> Result<State> {
     let has_segments = |state: &State| headers.iter().any(|header| header.store == state.store);
     let newest = [Reading::of(dir, 0)?, Reading::of(dir, 1)?]
         .into_iter()
-        .filter_map(|copy| Some((copy.state?, copy.number)))
+        .filter_map(|mut copy| Some((copy.take_state().ok()?, copy.number)))
         .max_by_key(|(state, number)| (has_segments(state), *number));
     let store = headers.first().map(|header| header.store);
     let mut state = match newest {

@@ -43,7 +43,11 @@ impl Replay {
             let stretch = run.stretch;
             let Some(group) = self.0.get_mut(&stretch.group) else { continue };
             if stretch.epoch == group.state.epoch {
-                group.spans.put(segment, number, *run);
+                if stretch.end() > group.state.compacted + 1 {
+                    group.spans.put(segment, number, *run);
+                } else {
+                    group.spans.remove(stretch.last + 1..u64::MAX);
+                }
                 group.spans.remove(0..group.state.compacted + 1);
                 group.last = stretch.last.max(group.state.compacted);
                 group.state.commit = group.state.commit.max(stretch.commit);

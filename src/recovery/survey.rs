@@ -2,7 +2,7 @@
 
 use crate::disk::{Dir, Found, Name, Scanner};
 use crate::error::{Damage, Error, Result};
-use crate::format::header::Kind;
+use crate::format::header::{FIRST_FRAME, Kind};
 use crate::format::index::{Lists, Run};
 use crate::fs::{Mode, PAGE};
 use crate::segment::{self, Scan};
@@ -55,8 +55,10 @@ pub fn survey(dir: &Dir) -> Result<Survey> {
     }
     let mut copies = [Reading::of(dir, 0)?, Reading::of(dir, 1)?];
     let chosen = state::choose(dir, &copies)?;
-    let state = copies[chosen].state.take().expect("a copy without one is not chosen");
-    copies[1 - chosen].state = None;
+    let state = copies[chosen].take_state();
+    let state =
+        state.map_err(|why| Damage::at(dir.path_of(Name::State(chosen)), FIRST_FRAME, why.0))?;
+    copies[1 - chosen].records = None;
 
     let first_unsealed = state.segments.iter().find(|(_, segment)| segment.end.is_none());
     let mut segments = Vec::new();

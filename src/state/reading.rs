@@ -15,9 +15,9 @@ use crate::fs::Mode;
 #[derive(Debug, Default)]
 pub struct Reading {
     pub header: Option<Header>,
-    /// The state after the last whole update, if even the first is whole.
-    pub state: Option<State>,
-    /// The number of that update, and where it is.
+    /// The records of the whole updates, if even the first is whole. Only one copy's are decoded.
+    pub records: Option<Vec<u8>>,
+    /// The number of the last of them, and where it is.
     pub number: u64,
     pub last_update: Range<u64>,
     /// The highest number of any update that was begun in this copy.
@@ -42,9 +42,9 @@ impl Reading {
         let header = file.header(Kind::State)?.map_err(|why| file.damage(0, why))?;
         (self.header, self.begun) = (Some(header), header.number);
         let mut scanner = Scanner::new(file, header.salt);
-        let stop = self.replay(&mut scanner, &header)?;
+        let stop = self.gather(&mut scanner, &header)?;
         let end = scanner.offset;
-        let mut damage = self.state.is_none().then_some("the first update is not whole");
+        let mut damage = self.records.is_none().then_some("the first update is not whole");
         while let Some(number) = scanner.skip_to_later_frame()? {
             self.begun = self.begun.max(number);
             damage = Some("an update is not whole, and later ones are there");
@@ -60,25 +60,37 @@ impl Reading {
         }
     }
 
-    fn replay(&mut self, scanner: &mut Scanner, header: &Header) -> Result<Found> {
+    fn gather(&mut self, scanner: &mut Scanner, header: &Header) -> Result<Found> {
         loop {
             let (start, mut blocks) = (scanner.offset, Vec::new());
             let number = match scanner.next(|block, _| blocks.push(block))? {
                 Found::Frame { number } => number,
                 stop => return Ok(stop),
             };
-            let expected = if self.state.is_some() { self.number + 1 } else { header.number };
-            let mut state = self.state.take().unwrap_or(State::new(header.store, None));
-            let mut outcome =
-                crate::format::ensure(number == expected, "an update is out of order");
-            for block in blocks {
-                let body = scanner.body(block)?;
-                outcome = outcome.and_then(|()| apply_all(&mut state, body));
+            if number != if self.records.is_some() { self.number + 1 } else { header.number } {
+                return Err(scanner
+                    .file()
+                    .damage(start, Malformed("an update is out of order"))
+                    .into());
             }
-            outcome.map_err(|why| scanner.file().damage(start, why))?;
-            (self.state, self.number, self.begun) = (Some(state), number, number);
+            let records = self.records.get_or_insert_default();
+            for block in blocks {
+                records.extend_from_slice(scanner.body(block)?);
+            }
+            (self.number, self.begun) = (number, number);
             self.last_update = start..scanner.offset;
         }
+    }
+
+    /// What the records add up to. They are let go.
+    pub fn take_state(&mut self) -> Decoded<State> {
+        let (header, records) =
+            self.header.zip(self.records.take()).ok_or(Malformed("it holds no state"))?;
+        let (mut state, mut records) = (State::new(header.store, None), Reader(&records));
+        while !records.is_empty() {
+            state.apply(&Record::decode(&mut records)?)?;
+        }
+        Ok(state)
     }
 
     fn is_sound(&self) -> bool {
@@ -86,20 +98,12 @@ impl Reading {
     }
 }
 
-fn apply_all(state: &mut State, body: &[u8]) -> Decoded<()> {
-    let mut records = Reader(body);
-    while !records.is_empty() {
-        state.apply(&Record::decode(&mut records)?)?;
-    }
-    Ok(())
-}
-
 /// The copy that holds every acknowledged update, if one surely does.
 ///
 /// An update counts once it is in both copies, and one copy is written at a time. So a sound copy
 /// is enough by itself, and at most one update after its last can have been begun anywhere.
 pub fn choose(dir: &Dir, copies: &[Reading; 2]) -> Result<usize, Damage> {
-    let rank = |copy: &Reading| (copy.state.is_some(), copy.number, copy.is_sound());
+    let rank = |copy: &Reading| (copy.records.is_some(), copy.number, copy.is_sound());
     let chosen = usize::from(rank(&copies[1]) > rank(&copies[0]));
     let (best, other) = (&copies[chosen], &copies[1 - chosen]);
     let fault = |reason| Damage::at(dir.path_of(Name::State(chosen)), best.last_update.end, reason);
@@ -109,7 +113,7 @@ pub fn choose(dir: &Dir, copies: &[Reading; 2]) -> Result<usize, Damage> {
     let misses_updates = best.begun.max(other.begun) > best.number + 1;
     // With no second opinion, a broken last update may as well be an acknowledged one.
     let is_doubtful = !other.is_sound() && (!best.is_sound() || best.torn);
-    if best.state.is_none() || misses_updates || is_doubtful {
+    if best.records.is_none() || misses_updates || is_doubtful {
         let mut damage = best.damage.clone().unwrap_or_else(|| fault(""));
         damage.reason = "neither copy of the state file is whole, so a vote may be lost";
         return Err(damage);

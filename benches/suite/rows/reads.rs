@@ -73,13 +73,22 @@ fn read_on(store: &dyn Contender, next: &mut u64, end: u64, sample: &mut Sample)
 
 fn newest(bench: &Bench) -> Result<Table> {
     const NANOS: &str = "ns an entry";
+    const CLONING: &str = "cloning alone";
     const READS: u64 = 100;
     let scratch = bench.scratch()?;
-    let mut stores = players(NAMES, |name| filled(&scratch, name, MIB))?;
-    let samples = bench.turns(25).take(&mut stores, |store, sample| {
-        let end = store.next_index(0);
+    let other = bench.scratch()?;
+    let mut stores = players(&[OURS, CLONING, TUNED, ENGINE], |name| {
+        let store =
+            if name == CLONING { filled(&other, OURS, MIB) } else { filled(&scratch, name, MIB) }?;
+        let newest = store.next_index(0) - 64..store.next_index(0);
+        let held = (name == CLONING).then(|| store.entries(0, newest.clone(), None)).transpose()?;
+        Ok((store, newest, held))
+    })?;
+    let samples = bench.turns(25).take(&mut stores, |(store, newest, held), sample| {
         let read = |_| {
-            ensure!(black_box(store.entries(0, end - 64..end, None)?).len() == 64, "a short read");
+            let entries =
+                held.clone().map_or_else(|| store.entries(0, newest.clone(), None), Ok)?;
+            ensure!(black_box(entries).len() == 64, "a short read");
             Ok(())
         };
         sample.time(64 * READS, || (0..READS).try_for_each(read))

@@ -83,8 +83,8 @@ fn skewed(bench: &Bench) -> Result<Table> {
         Ok(())
     })?;
     reopen::measure(&mut table, &scratch, NAMES, |dir, _| process::load_into_page_cache(dir))?;
-    // Five segments: the open one, a spare, and three that wait to be reused.
-    table.check(EXCESS, AtMost(5.0 * 64.0));
+    // Eight segments: three before moving begins, the open one, a spare, and three kept for reuse.
+    table.check(EXCESS, AtMost(8.0 * 64.0));
     table.check(WRITTEN, Within(1.0, TUNED));
     table.check(reopen::TIME, Lower(5.0, TUNED));
     table.check(reopen::PEAK, Lower(2.0, TUNED));
