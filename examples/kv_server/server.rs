@@ -65,7 +65,9 @@ pub fn run(
             next_tick = Instant::now() + TICK;
         }
         server.node.poll(&waker, |message| {
-            _ = peers.get(&message.to).map(|peer| peer.try_send(message))
+            if let Some(peer) = peers.get(&message.to) {
+                let _ = peer.try_send(message);
+            }
         })?;
         server.answer();
     }

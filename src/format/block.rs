@@ -60,7 +60,7 @@ impl Stretch {
 }
 
 /// Cuts `entries` into the runs that make one block each, with their packed lengths.
-pub fn split(mut entries: &[Entry]) -> impl Iterator<Item = (&[Entry], u64)> {
+fn split(mut entries: &[Entry]) -> impl Iterator<Item = (&[Entry], u64)> {
     std::iter::from_fn(move || {
         let first = entries.first()?;
         let (mut count, mut len) = (1, entry::packed_len(first));
@@ -115,17 +115,12 @@ impl Block {
     /// Appends the block with its prefix, which is signed with the frame.
     pub fn put(&self, out: &mut impl Sink, stretch: &Stretch) {
         let mut head = Vec::with_capacity(MAX_OVERHEAD);
-        put_head(&mut head, stretch, self.lz4.is_some().then_some(self.packed.len() as u64));
+        stretch.encode(&mut head);
+        put_varint(&mut head, self.lz4.as_ref().map_or(0, |_| self.packed.len() as u64));
         out.put(&frame::unsigned_prefix(head.len() + self.stored().len()));
         out.put(&head);
         out.put(self.stored());
     }
-}
-
-/// Appends what precedes the packed entries. `plain_len` is their length if they are compressed.
-pub fn put_head(out: &mut Vec<u8>, stretch: &Stretch, plain_len: Option<u64>) {
-    stretch.encode(out);
-    put_varint(out, plain_len.unwrap_or(0));
 }
 
 /// Splits a verified body into its stretch and its packed entries. `source` holds `body`.

@@ -6,11 +6,10 @@ use raft::eraftpb::Entry;
 
 use crate::disk::{Appender, Dir, Name};
 use crate::error::Result;
-use crate::format::block::{self, Stretch};
+use crate::format::block::Block;
 use crate::format::frame::{self, FrameHeader, HEADER_LEN, Salt};
 use crate::format::header::{FIRST_FRAME, Header, Kind};
 use crate::format::index::Index;
-use crate::format::{entry, wire};
 use crate::fs::{Mode, PAGE};
 use crate::options::Options;
 use crate::state::{GroupState, SegmentState, State};
@@ -53,30 +52,16 @@ impl<'a> LogWriter<'a> {
     }
 
     pub fn append(&mut self, id: u64, group: &GroupState, entries: &[Entry]) -> Result<()> {
-        for (entries, packed_len) in block::split(entries) {
-            let (first, count) = (entries[0].index, entries.len() as u64);
-            let (epoch, term, last) = (group.epoch, entries[0].term, first + count - 1);
-            let commit = group.commit.min(last);
-            let stretch = Stretch { group: id, epoch, term, first, count, last, commit };
+        for block in Block::pack(entries, self.options.compress_log) {
+            let last = block.indexes.end - 1;
+            let stretch = block.stretch(id, group.epoch, last, group.commit.min(last));
             let open = match self.open.take() {
                 Some(open) => open,
                 None => self.begin_segment()?,
             };
             let open = self.open.insert(open);
             let start = open.frame.len();
-            frame::put_block(&mut open.frame, |body| {
-                let head = body.len();
-                block::put_head(body, &stretch, None);
-                let packed = body.len();
-                entries.iter().for_each(|entry| entry::pack(body, entry));
-                if self.options.compress_log
-                    && let Some(lz4) = wire::compress(&body[packed..])
-                {
-                    body.truncate(head);
-                    block::put_head(body, &stretch, Some(packed_len));
-                    body.extend(lz4);
-                }
-            });
+            block.put(&mut open.frame, &stretch);
             let len = open.frame.len();
             open.index.add_block(
                 stretch,
