@@ -98,7 +98,8 @@ impl Options {
         Self { segment_entries: entries.into(), ..self }
     }
 
-    /// The memory for recent entries, over all groups. Default: 32 MiB.
+    /// The memory for recent entries, over all groups. Entries that are not yet durable stay in
+    /// memory whatever this is. Default: 32 MiB.
     pub fn cache_bytes(self, cache_bytes: u64) -> Self {
         Self { cache_bytes, ..self }
     }

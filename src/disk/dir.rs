@@ -114,6 +114,20 @@ impl Dir {
         Ok((names, others))
     }
 
+    /// Checks that a new store may be made here. What a fresh mount point holds, hidden files and
+    /// the remains of an unfinished creation do not count.
+    pub fn check_empty(&self) -> Result<()> {
+        let (names, others) = self.list()?;
+        if names.iter().any(|&name| name != Name::NewState) {
+            return Err(Error::StoreExists { path: self.path().into() });
+        }
+        let is_hidden = |name: &OsString| name.as_encoded_bytes().starts_with(b".");
+        match others.iter().filter(|&name| name != "lost+found" && !is_hidden(name)).min() {
+            Some(name) => Err(Error::NotEmpty { path: self.path().join(name) }),
+            None => Ok(()),
+        }
+    }
+
     fn unusable(&self, action: &'static str, error: io::Error) -> Error {
         let is_ours = self.path.file_name().and_then(Name::parse).is_some();
         let reason = match error.kind() {

@@ -23,7 +23,7 @@ use self::read::Fetch;
 use self::room::Stock;
 use self::worker::Worker;
 use crate::disk::Dir;
-use crate::error::{Error, Result};
+use crate::error::{Error, Identity, Result};
 use crate::format::record::Record;
 use crate::fs::Lock;
 use crate::log::{CacheBudget, Group, Queue, Tail};
@@ -39,6 +39,7 @@ pub struct Engine {
     pub dir: Dir,
     pub options: Options,
     pub report: RecoveryReport,
+    pub identity: Option<Identity>,
     pub throttle: Throttle,
     pub sending: Slots,
     pub receiving: Slots,
@@ -97,9 +98,11 @@ impl Engine {
             metadata_bytes,
             next_epoch: state_file.state().next_epoch,
             room_requested: false,
-            waste_tackled: None,
+            // Opening is no reason to move entries: the first write is.
+            waste_tackled: Some(i64::MIN),
         };
         let engine = Arc::new_cyclic(|this| Engine {
+            identity: state_file.state().identity,
             throttle: Throttle::new(options.snapshot_bytes_per_second),
             sending: Slots::default(),
             receiving: Slots::default(),

@@ -80,6 +80,7 @@ impl Engine {
             let empties_segment = core.record(group.id, &mut log, decision.changes);
             log.state.commit = log.state.commit.max(decision.commit);
             core.write_blocks(group, &mut log, blocks, need, purpose);
+            group.ends.publish(&log);
             let commit = log.state.commit;
             let stale = log.snapshots.discard_before(group.id, commit);
             let ticket = log.ticket;

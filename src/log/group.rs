@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::cache::Cache;
+use super::ends::Ends;
 use super::{Fetches, Spans, Ticket};
 use crate::disk::Name;
 use crate::error::{Error, Result};
@@ -14,6 +15,7 @@ use crate::sync::{Mutex, MutexGuard};
 #[derive(Debug)]
 pub struct Group {
     pub id: u64,
+    pub ends: Ends,
     /// Never held during I/O. Whoever queues a change to it holds the engine's lock too.
     log: Mutex<GroupLog>,
 }
@@ -45,7 +47,9 @@ impl Group {
         let snapshots = SnapshotSet { published, ..Default::default() };
         let queued_commit = state.commit;
         let log = GroupLog { state, last, spans, queued_commit, snapshots, ..Default::default() };
-        Arc::new(Group { id, log: Mutex::new(log) })
+        let ends = Ends::default();
+        ends.publish(&log);
+        Arc::new(Group { id, ends, log: Mutex::new(log) })
     }
 
     #[inline]

@@ -2,6 +2,7 @@
 //! that all groups share. Nothing here does I/O.
 
 mod cache;
+mod ends;
 mod fetches;
 mod group;
 mod queue;

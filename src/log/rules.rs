@@ -278,3 +278,18 @@ impl GroupLog {
         Some((self.snapshot_header(info.id, info.index).ok()?, info))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn metadata_is_bounded_over_all_groups() {
+        let (mut log, options) = (GroupLog::default(), Options::new());
+        log.state.metadata = [0; 10].into();
+        let metadata_bytes = limits::STORE_METADATA_BYTES;
+        let rules = Rules { log: &log, options: &options, next_epoch: 0, metadata_bytes };
+        assert!(rules.set_metadata(&[1; 10]).is_ok());
+        assert!(matches!(rules.set_metadata(&[1; 11]), Err(Error::TooLarge { .. })));
+    }
+}

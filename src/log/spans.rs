@@ -56,6 +56,10 @@ impl Spans {
         self.0.iter()
     }
 
+    pub fn last(&self) -> Option<&Span> {
+        self.0.back()
+    }
+
     #[inline]
     fn position(&self, index: u64) -> usize {
         self.0.partition_point(|span| span.indexes.end <= index)

@@ -176,9 +176,7 @@ impl Compactor {
             self.compact(durable)?;
         }
         let is_wanted = durable.is_none() || request.is_some();
-        if is_wanted
-            && self.storage.engine().dir.meters.snapshots_in_progress.read() < SNAPSHOTS_AT_ONCE
-        {
+        if is_wanted && self.storage.store().snapshots_in_progress() < SNAPSHOTS_AT_ONCE {
             self.request = None;
             let streams_to = request.filter(|_| durable.is_some()).map(|request| request.to);
             if let Err(error) = self.begin_snapshot(machine, applied, streams_to, transfers, waker)

@@ -16,7 +16,7 @@ use self::compactor::Compactor;
 pub use self::compactor::NodeOptions;
 pub use self::machine::{StateMachine, View};
 pub use self::transfer::{TransferProgress, Transfers};
-use crate::error::{Error, Result};
+use crate::error::{Error, Identity, Result};
 use crate::format::conf_change;
 use crate::store::{DiskStorage, Pending};
 
@@ -27,7 +27,7 @@ const APPLIED_AT_ONCE: u64 = 16 << 20;
 /// transfer and compaction. The application brings a [`StateMachine`], messages and ticks.
 ///
 /// After any input, call [`drive`](Self::drive), which blocks on the disk, or [`poll`](Self::poll),
-/// which does not. If either fails with [`Error::NoSpace`], the node takes no input until a later
+/// which mostly does not. If either fails with [`Error::NoSpace`], the node takes no input until a later
 /// call finds room. After any other error of theirs, drop the node and open the store again.
 ///
 /// Dropping it waits for a local snapshot that is being written.
@@ -65,7 +65,7 @@ enum Condition {
 
 impl<M: StateMachine> Node<M> {
     /// Starts or restarts a node, and brings `machine` to where the store says that it must be.
-    /// `config.applied` is set here.
+    /// `config.applied` is set here. `config.id` must be that of the store's identity, if it has one.
     pub fn new(storage: DiskStorage, config: &Config, machine: M, logger: &Logger) -> Result<Self> {
         Self::with_options(storage, config, machine, logger, NodeOptions::default())
     }
@@ -79,6 +79,10 @@ impl<M: StateMachine> Node<M> {
         options: NodeOptions,
     ) -> Result<Self> {
         config.validate()?;
+        if let Some(found) = storage.store().identity().filter(|found| found.node != config.id) {
+            let expected = Identity { node: config.id, ..found };
+            return Err(Error::WrongIdentity { expected, found: Some(found) });
+        }
         let restart = storage.restart_at(machine.durable_index().unwrap_or(0))?;
         if let Some(mut snapshot) = restart.snapshot {
             machine.restore(&mut snapshot)?;
@@ -141,8 +145,8 @@ impl<M: StateMachine> Node<M> {
     }
 
     /// Does what is due without waiting for the log to be flushed or read, and has `waker` woken
-    /// when there is more. It still waits to record a membership change, to move a snapshot's parts,
-    /// to read old entries for applying, and while other groups have filled the store's queue.
+    /// when there is more. It still waits to record a membership change, to move or install a
+    /// snapshot, to read old entries for applying, and while other groups have filled the store's queue.
     pub fn poll(&mut self, waker: &Waker, mut send: impl FnMut(Message)) -> Result<()> {
         if self.waker.as_ref().is_none_or(|known| !known.will_wake(waker)) {
             self.storage.fetch_in_background(self.waker.insert(waker.clone()).clone());

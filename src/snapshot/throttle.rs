@@ -54,3 +54,17 @@ impl Slots {
         (Arc::strong_count(&counted) <= TRANSFERS_AT_ONCE).then(|| counted.clone())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn slots_run_out_and_come_back() {
+        let slots = Slots::default();
+        let mut taken: Vec<_> = std::iter::from_fn(|| slots.take()).take(100).collect();
+        assert_eq!(taken.len(), TRANSFERS_AT_ONCE);
+        taken.pop();
+        assert!(slots.take().is_some());
+    }
+}

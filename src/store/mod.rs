@@ -24,7 +24,7 @@ pub use storage::DiskStorage;
 pub use writer::SnapshotWriter;
 
 use crate::engine::Engine;
-use crate::error::{Error, Result};
+use crate::error::{Error, Identity, Result};
 use crate::format::record::Change;
 use crate::log::Group;
 use crate::options::Options;
@@ -90,6 +90,11 @@ impl Store {
     /// The store's directory.
     pub fn path(&self) -> &Path {
         self.engine().dir.path()
+    }
+
+    /// The identity that the store was created with, or that the operator has given it since.
+    pub fn identity(&self) -> Option<Identity> {
+        self.engine().identity
     }
 
     pub(crate) fn engine(&self) -> &Arc<Engine> {
@@ -166,6 +171,11 @@ impl Store {
     /// The store's figures since it was opened.
     pub fn stats(&self) -> Stats {
         self.engine().measure()
+    }
+
+    /// [`Stats::snapshots_in_progress`] alone, which is cheap enough to ask for at any time.
+    pub fn snapshots_in_progress(&self) -> u64 {
+        self.engine().dir.meters.snapshots_in_progress.read()
     }
 
     /// Does a little of the work that the store's threads would, and tells whether there was any.

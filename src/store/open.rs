@@ -1,11 +1,10 @@
 //! Creating and opening.
 
-use std::ffi::OsString;
 use std::path::Path;
 use std::sync::Arc;
 
 use super::{DiskStorage, Owner, Store};
-use crate::disk::{Dir, Name};
+use crate::disk::Dir;
 use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::format::record::{Change, Record};
@@ -122,21 +121,5 @@ impl Store {
             path: self.engine().dir.path().into(),
             reason: "the directory holds an import that did not finish, or a `Store` of groups",
         })
-    }
-}
-
-impl Dir {
-    /// Checks that a new store may be made here. What a fresh mount point holds, hidden files and
-    /// the remains of an unfinished creation do not count.
-    pub(crate) fn check_empty(&self) -> Result<()> {
-        let (names, others) = self.list()?;
-        if names.iter().any(|&name| name != Name::NewState) {
-            return Err(Error::StoreExists { path: self.path().into() });
-        }
-        let is_hidden = |name: &OsString| name.as_encoded_bytes().starts_with(b".");
-        match others.iter().filter(|&name| name != "lost+found" && !is_hidden(name)).min() {
-            Some(name) => Err(Error::NotEmpty { path: self.path().join(name) }),
-            None => Ok(()),
-        }
     }
 }

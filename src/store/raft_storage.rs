@@ -75,6 +75,9 @@ impl Storage for DiskStorage {
 
     #[inline]
     fn term(&self, index: u64) -> raft::Result<u64> {
+        if let Some(term) = self.group.ends.term(index) {
+            return Ok(term);
+        }
         let log = self.group.lock();
         log.term(index).ok_or_else(|| match index < log.state.compacted {
             true => StorageError::Compacted.into(),
@@ -84,12 +87,12 @@ impl Storage for DiskStorage {
 
     #[inline]
     fn first_index(&self) -> raft::Result<u64> {
-        Ok(self.group.lock().state.compacted + 1)
+        Ok(self.group.ends.first())
     }
 
     #[inline]
     fn last_index(&self) -> raft::Result<u64> {
-        Ok(self.group.lock().last)
+        Ok(self.group.ends.last())
     }
 
     /// Gives the metadata and a small descriptor; [`DiskStorage::send_snapshot`] gives the body. If

@@ -227,3 +227,28 @@ fn a_hundred_thousand_groups_work_in_under_two_kib_each() {
         assert_eq!(log(&store.group(id).unwrap()), [entry_of(2, 2, noise(id, 16))]);
     }
 }
+
+#[test]
+fn one_damaged_entry_does_not_stop_space_from_coming_back() {
+    let sim = SimFileSystem::new(0);
+    let store = sim
+        .options()
+        .segment_bytes(SEGMENT)
+        .cache_bytes(0)
+        .without_threads()
+        .create_store(DIR)
+        .unwrap();
+    let groups = founded(&store, 3);
+    groups[0].save(&[entry_of(2, 1, b"doomed".to_vec())], None).unwrap();
+    let path = format!("{DIR}/000000000001.log");
+    let at = sim.read(&path).unwrap().windows(6).position(|bytes| bytes == b"doomed").unwrap();
+    sim.overwrite(&path, at as u64, b"D").unwrap();
+    for index in 2..300 {
+        groups[1].save(&entries(index..=index, 1, 30), None).unwrap();
+        groups[2].save(&entries(index..=index, 1, 4000), None).unwrap();
+        compact_through(&groups[2], index);
+        settle(&groups[2]);
+    }
+    assert!(store.stats().segments < 12, "{:?}", store.stats());
+    assert!(groups[0].entries(2, 3, None, raft::GetEntriesContext::empty(false)).is_err());
+}

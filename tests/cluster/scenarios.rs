@@ -155,6 +155,74 @@ fn a_live_transfer_needs_no_file_and_starts_over_if_its_view_is_lost() {
 }
 
 #[test]
+fn a_live_snapshot_is_not_streamed_again_when_only_rafts_message_is_lost() {
+    for receiver_restarts in [false, true] {
+        let (mut world, _) = in_mid_transfer(true);
+        let mut is_lost = false;
+        while !is_lost {
+            world.round(|message| {
+                is_lost |= message.get_msg_type() == MessageType::MsgSnapshot;
+                !is_lost
+            });
+        }
+        // A restart forgets the body too, and then only a new view will do.
+        if receiver_restarts {
+            world.crash(4, true);
+            world.start(4);
+        }
+        wait_for_node_4(&mut world);
+        let received = world.node(4).storage().stats().snapshot_bytes_received;
+        assert_eq!(received, snapshot_size(&mut world));
+    }
+}
+
+#[test]
+fn a_view_that_is_slow_to_begin_is_not_a_stall() {
+    let (mut world, leader) = founded(true, |_| ());
+    write(&mut world, 100);
+    add_learner(&mut world);
+    for _ in 0..400 {
+        for id in world.ids() {
+            world.tick(id);
+            world.poll(id, true);
+        }
+        std::mem::take(&mut world.network).into_iter().for_each(|message| world.deliver(message));
+    }
+    assert_eq!(world.node(leader).storage().stats().snapshots_in_progress, 1);
+    assert_eq!(world.node(leader).transfers().len(), 1);
+    wait_for_node_4(&mut world);
+}
+
+#[test]
+fn a_leader_on_a_full_disk_gives_up_the_log_that_a_transfer_holds() {
+    let (mut world, leader) = in_mid_transfer(true);
+    let is_slow = |message: &Message| !is_packet(message) || message.context.len() < 100;
+    let disk = world.host(leader).disk.clone();
+    disk.set_capacity(Some(disk.used_bytes() + (32 << 10)));
+    world.faulty = true;
+    for _ in 0..80 {
+        (0..30).for_each(|_| world.propose());
+        world.round(is_slow);
+    }
+    assert!(world.node(leader).raw_mut().is_ok(), "it is stuck on its own pin");
+    assert!(world.node(leader).applied() > 3600);
+}
+
+#[test]
+fn a_node_does_not_start_under_another_id_than_its_stores() {
+    let dir = tempfile::tempdir().unwrap();
+    let storage = raft_disk::Options::new().identity(1, 4).create(&dir).unwrap();
+    let logger = slog::Logger::root(slog::Discard, slog::o!());
+    let started = raft_disk::Node::new(
+        storage,
+        &raft::Config::new(1),
+        crate::kv::KeyValues::default(),
+        &logger,
+    );
+    assert!(matches!(started, Err(Error::WrongIdentity { .. })));
+}
+
+#[test]
 fn a_transfer_survives_loss_repeats_garbling_and_reordering() {
     let (mut world, _) = in_mid_transfer(false);
     let mut rng = fastrand::Rng::with_seed(5);

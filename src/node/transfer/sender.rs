@@ -54,12 +54,13 @@ impl Sender {
         Sender {
             id: Header::described_by(held.get_snapshot()).map_or(0, |(header, _)| header.id),
             held,
+            // Not 0 for a live snapshot that has been sent before.
+            acked: body.offset(),
             body,
             outcome: Outcome::Running,
             _slot: slot,
             window: VecDeque::new(),
             sent: 0,
-            acked: 0,
             furthest: 0,
             checked: 0,
             repeated_acks: 0,
