@@ -2,9 +2,10 @@
 
 use std::path::Path;
 
+use super::finding::ensure_sound;
 use super::rebuild::{self, Blueprint, Draft, Source};
-use super::view::View;
-use super::{Impact, Info, Inspector};
+use super::view::StoreView;
+use super::{Info, Inspector};
 use crate::error::{Quarantine, Result};
 use crate::fs::Access;
 use crate::state::State;
@@ -19,7 +20,7 @@ impl Store {
         let engine = self.engine();
         let view = {
             let core = engine.core.lock();
-            View::new(&engine.dir, core.groups.values())
+            StoreView::new(&engine.dir, core.groups.values())
         };
         engine.flush()?;
         let state = {
@@ -38,22 +39,16 @@ impl Inspector {
     /// The copy holds each group's state, live entries and newest snapshot, and no other bytes. It
     /// is verified as it is read and again once it is written. It is marked as a backup, so it opens
     /// only after [`force_membership`](Self::force_membership) or [`rejoin`](Self::rejoin). A
-    /// damaged store is refused.
+    /// damaged store is refused, and one that has lost data passes that mark on.
+    ///
+    /// A backup is itself a store, so the same call restores one.
     pub fn backup(&self, to: impl AsRef<Path>) -> Result<Info> {
         let store = self.examine_store(Access::Shared)?;
-        if let Some(fatal) = store.findings.iter().find(|it| it.impact == Impact::Fatal) {
-            return Err(fatal.damage.clone().into());
-        }
+        ensure_sound(&store.findings)?;
         self.copy_store(&store.view, &store.state, to.as_ref())
     }
 
-    /// Copies a backup to where a node is to run. A backup is a store, so this is
-    /// [`backup`](Self::backup) in the other direction, and the result is marked as well.
-    pub fn restore(&self, to: impl AsRef<Path>) -> Result<Info> {
-        self.backup(to)
-    }
-
-    fn copy_store(&self, view: &View, state: &State, to: &Path) -> Result<Info> {
+    fn copy_store(&self, view: &StoreView, state: &State, to: &Path) -> Result<Info> {
         let drafts = view.groups.iter().map(|(&id, group)| {
             let mut state = group.state.clone();
             state.snapshots = state.snapshot().copied().into_iter().collect();

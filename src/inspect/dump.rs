@@ -8,7 +8,7 @@ use raft::eraftpb::Entry;
 use super::archive::Archive;
 use super::examine::{Examined, Subject};
 use super::view::{self, Place};
-use super::{Chunk, Impact, Inspector, snapshot};
+use super::{Chunk, Finding, Inspector, snapshot};
 use crate::error::{Damage, Error, Result};
 use crate::fs::Access;
 use crate::segment::Descriptors;
@@ -51,7 +51,7 @@ impl Inspector {
         let groups = || view.groups.iter().filter(|(id, _)| only.is_none_or(|only| only == **id));
         let meter = self.meter("reading", groups().map(|(_, group)| group.bytes).sum());
         // Without a state file, what the log is can only be guessed.
-        let unsure = store.findings.iter().find(|it| it.impact == Impact::Fatal);
+        let unsure = Finding::first_fatal(&store.findings);
         let mut first = unsure.filter(|_| store.copies.is_none()).map(|it| it.damage.clone());
         for (&id, group) in groups() {
             let is_wanted = |lost: &&Damage| !within(view::entries(lost), &range).is_empty();

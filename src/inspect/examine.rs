@@ -8,7 +8,7 @@ use super::finding::{Finding, Kind};
 use super::guess::guess;
 use super::progress::Meter;
 use super::salvage::Remains;
-use super::view::View;
+use super::view::StoreView;
 use crate::disk::{Dir, Name};
 use crate::error::{Damage, Error, Result};
 use crate::fs::{Access, Lock, Mode};
@@ -29,7 +29,7 @@ pub struct Examined {
     pub state: State,
     /// Both copies and the one that `state` is from. `None` if it is only a guess.
     pub copies: Option<([Reading; 2], usize)>,
-    pub view: View,
+    pub view: StoreView,
     /// Where the frames end, in the segments that recovery found in order.
     pub ends: BTreeMap<u64, u64>,
     pub findings: Vec<Finding>,
@@ -62,7 +62,7 @@ impl Inspector {
             sizes: dir.list()?.0.into_iter().map(size).collect::<Result<_>>()?,
             state: State::default(),
             copies: None,
-            view: View::new(&dir, []),
+            view: StoreView::new(&dir, []),
             ends: BTreeMap::new(),
             findings: Vec::new(),
             dir,
@@ -123,7 +123,7 @@ impl Examined {
         self.findings.extend(snapshots.into_iter().map(|fault| Kind::Snapshot.at(fault.clone())));
         let mut faults: Vec<_> = log.into_iter().map(unattributed).collect();
         faults.dedup();
-        self.view = View::new(&self.dir, &plan.groups);
+        self.view = StoreView::new(&self.dir, &plan.groups);
         (self.state, self.copies) = (plan.state, Some((plan.copies, plan.chosen)));
         if let Some(first) = faults.first() {
             let remains = Remains::gather(&self.dir, &self.state, &faults, meter)?;

@@ -1,6 +1,6 @@
 //! What can be wrong with a store, and what to do about it.
 
-use crate::error::Damage;
+use crate::error::{Damage, Result};
 
 /// What a fault means for the node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,6 +26,18 @@ pub struct Finding {
     pub damage: Damage,
     /// What to do next.
     pub advice: &'static str,
+}
+
+impl Finding {
+    /// The first of `findings` that stops a node. With none, the store is sound.
+    pub fn first_fatal(findings: &[Finding]) -> Option<&Finding> {
+        findings.iter().find(|finding| finding.impact == Impact::Fatal)
+    }
+}
+
+/// Fails with the damage of the first fatal finding.
+pub fn ensure_sound(findings: &[Finding]) -> Result<()> {
+    Finding::first_fatal(findings).map_or(Ok(()), |fatal| Err(fatal.damage.clone().into()))
 }
 
 /// The kinds of fault, as far as their impact or their advice differs.

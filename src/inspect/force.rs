@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use raft::eraftpb::ConfState;
 
 use super::examine::Examined;
+use super::finding::ensure_sound;
 use super::progress::Meter;
 use super::rebuild::{Blueprint, Draft, is_membership_change};
-use super::view::View;
-use super::{GroupPlan, Impact, Inspector, Operation};
+use super::view::StoreView;
+use super::{Finding, GroupPlan, Inspector, Operation};
 use crate::error::{Error, Identity, Result};
 use crate::format::membership::Membership;
 use crate::format::record::Change;
@@ -20,8 +21,8 @@ const FORCED: &str = "This founds a new cluster from this node's data. All of it
     again on its old data, or there will be two clusters: every other member begins with an empty \
     store, and gets a snapshot.";
 const REJOINED: &str = "The store becomes empty. Remove the node's old id from the cluster and add \
-    the new one, clear any state that the application keeps by itself, and start the node under the \
-    new id: the leader sends it a snapshot.";
+    the new one, move aside any state that the application keeps by itself, and start the node under \
+    the new id: the leader sends it a snapshot.";
 
 fn refuse<T>(what: &'static str, reason: &'static str) -> Result<T> {
     Err(Error::Invalid { what, reason })
@@ -33,7 +34,10 @@ impl Inspector {
     ///
     /// The whole log becomes committed, in a new term. Its membership entries become empty ones,
     /// and the snapshot gets the new membership, so that neither a restart nor a joiner sees the old
-    /// one. `identity` replaces the stored one. A damaged store needs [`repair`](Self::repair) first.
+    /// one. `identity` replaces the stored one, which all groups share.
+    ///
+    /// A damaged store needs [`repair`](Self::repair) first. A group that has lost the state which
+    /// its log goes on from is emptied, and shown as [`lost`](GroupPlan::lost).
     pub fn force_membership(
         &self,
         membership: impl Into<ConfState>,
@@ -43,33 +47,45 @@ impl Inspector {
         let membership = Membership::from(&membership.into());
         membership.validate().or_else(|why| refuse("membership", why.0))?;
         let store = self.examine_store(Access::Exclusive)?;
-        let (view, identity) = (&store.view, identity.or(store.state.identity));
+        let view = &store.view;
         group.map(|id| view.group(id)).transpose()?;
+        let leaves_some_out = group.is_some() && view.groups.len() > 1;
+        if leaves_some_out && identity.is_some() {
+            return refuse(
+                "group",
+                "an identity is the whole store's, so all groups must be forced",
+            );
+        }
+        let identity = identity.or(store.state.identity);
         if identity.is_some_and(|identity| !membership.lists[0].contains(&identity.node)) {
             return refuse("membership", "the store's own node is not among its voters");
         }
-        if group.is_some() && view.groups.len() > 1 && store.state.quarantine.is_some() {
+        if leaves_some_out && store.state.quarantine.is_some() {
             return refuse("group", "the mark is on the whole store, so all groups must be forced");
         }
         let findings = self.verify_store(&store)?.findings;
-        if let Some(fatal) = findings.iter().find(|finding| finding.impact == Impact::Fatal) {
-            return Err(fatal.damage.clone().into());
-        }
+        ensure_sound(&findings)?;
 
         let meter = self.meter("reading", view.groups.values().map(|it| it.bytes).sum());
         let (mut drafts, mut plans) = (BTreeMap::new(), Vec::new());
         for (&id, now) in &view.groups {
             // A group that never received anything has nothing to found a cluster on.
-            if group.is_none_or(|only| only == id) && now.last > 0 {
-                let (draft, emptied) = force(view, id, &membership, &meter)?;
-                plans.push(GroupPlan { emptied, ..GroupPlan::new(id, now, &draft) });
-                drafts.insert(id, draft);
-            } else {
+            if group.is_some_and(|only| only != id) || now.last == 0 {
                 drafts.insert(id, Draft::new(now.state.clone(), now.last));
+                continue;
             }
+            let (draft, emptied) = match now.state.recovery_point() < now.state.compacted {
+                true => (empty(&store, &now.state), Vec::new()),
+                false => force(view, id, &membership, &meter)?,
+            };
+            plans.push(GroupPlan { emptied, ..GroupPlan::new(id, now, &draft) });
+            drafts.insert(id, draft);
         }
         if plans.is_empty() {
             return refuse("store", "it holds no data to found a cluster on");
+        }
+        if plans.iter().all(|plan| plan.lost.is_some()) {
+            return refuse("store", "each group has lost the snapshot that its log goes on from");
         }
         let blueprint = Blueprint { identity, mark: None, groups: drafts };
         Operation::new(self, store, blueprint, (findings, plans), FORCED)
@@ -79,6 +95,7 @@ impl Inspector {
     ///
     /// Groups keep their terms, votes and metadata, and any mark is lifted. The new identity is of
     /// `cluster`, or of the stored one; with neither, the store has none and cannot check the id.
+    /// The store's own id is accepted only while it is still empty, so that this can be run again.
     pub fn rejoin(&self, node: u64, cluster: Option<u64>) -> Result<Operation<'_>> {
         let store = self.examine_store(Access::Exclusive)?;
         let cluster = cluster.or(store.state.identity.map(|identity| identity.cluster));
@@ -94,10 +111,7 @@ impl Inspector {
         }
         let (mut drafts, mut plans) = (BTreeMap::new(), Vec::new());
         for (&id, now) in &store.view.groups {
-            let GroupState { epoch, term, vote, ref metadata, .. } = now.state;
-            let (epoch, metadata) = (store.state.next_epoch.max(epoch + 1), metadata.clone());
-            let state = GroupState { epoch, term, vote, metadata, ..GroupState::default() };
-            let draft = Draft::new(state, 0);
+            let draft = empty(&store, &now.state);
             plans.push(GroupPlan::new(id, now, &draft));
             drafts.insert(id, draft);
         }
@@ -108,26 +122,37 @@ impl Inspector {
     }
 }
 
+/// The group with only its term, vote and metadata.
+fn empty(store: &Examined, state: &GroupState) -> Draft {
+    let GroupState { epoch, term, vote, ref metadata, .. } = *state;
+    let (epoch, metadata) = (store.state.next_epoch.max(epoch + 1), metadata.clone());
+    Draft::new(GroupState { epoch, term, vote, metadata, ..GroupState::default() }, 0)
+}
+
+/// Whether the store is as a rejoin leaves it. One that damage has emptied is not.
+fn is_unused(store: &Examined) -> bool {
+    store.state.quarantine.is_none()
+        && Finding::first_fatal(&store.findings).is_none()
+        && store.view.groups.values().all(|group| group.last == 0)
+}
+
 fn knows(store: &Examined, node: u64) -> bool {
     let names = |state: &GroupState| {
         state.vote == node || state.memberships.iter().any(|(_, it)| it.contains(node))
     };
-    store.state.identity.is_some_and(|identity| identity.node == node)
-        || store.view.groups.values().any(|group| names(&group.state))
+    let is_own = store.state.identity.is_some_and(|identity| identity.node == node);
+    (is_own && !is_unused(store)) || store.view.groups.values().any(|group| names(&group.state))
 }
 
 /// The group under `membership`, and the indexes of its membership entries.
 fn force(
-    view: &View,
+    view: &StoreView,
     id: u64,
     membership: &Membership,
     meter: &Meter,
 ) -> Result<(Draft, Vec<u64>)> {
     let now = view.group(id)?;
     let mut state = now.state.clone();
-    if state.recovery_point() < state.compacted {
-        return refuse("store", "a group has lost the snapshot that its log goes on from");
-    }
     let (mut emptied, mut first_is_void) = (Vec::new(), false);
     view.read(id, now.indexes(), meter, |entries| {
         for entry in entries.iter() {

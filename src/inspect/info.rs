@@ -50,6 +50,8 @@ pub struct GroupInfo {
     pub applied: u64,
     /// The log. An empty one begins right after its end.
     pub entries: RangeInclusive<u64>,
+    /// The term of the last entry, even if that is compacted. `None` if the entry is lost.
+    pub last_term: Option<u64>,
     /// About how much disk the entries take.
     pub log_bytes: u64,
     /// The newest that is recorded.
@@ -144,6 +146,10 @@ fn describe(id: u64, group: &GroupView, knows_vote: bool) -> GroupInfo {
         commit: state.commit,
         applied: state.applied,
         entries: state.compacted + 1..=group.last,
+        last_term: match group.last == state.compacted {
+            true => Some(state.compacted_term),
+            false => group.place(group.last).map(|place| place.term),
+        },
         log_bytes: group.bytes,
         membership: state.memberships.last().map(|(since, it)| Members::new(*since, it)),
         snapshots: snapshots.collect(),

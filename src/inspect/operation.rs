@@ -114,8 +114,9 @@ impl<'a> Operation<'a> {
     /// Carries out the plan, which takes free space for a copy of the live entries, and of the
     /// newest snapshots if a membership is forced.
     ///
-    /// If it fails or the machine stops, the store is either the old one or the new one. No file
-    /// is deleted: those that are replaced move to [`Plan::originals`].
+    /// If it fails or the machine stops, the store is either the old one or the new one. Replaced
+    /// files then move to [`Plan::originals`]. If that is cut short, plan and apply again before the
+    /// node starts: opening deletes the replaced snapshots that have not moved yet.
     pub fn apply(self) -> Result<Plan> {
         let Operation { inspector, store, blueprint, plan } = self;
         let Some(originals) = &plan.originals else { return Ok(plan) };

@@ -12,7 +12,7 @@ use super::finding::Kind;
 use super::frames::Frames;
 use super::log_writer::LogWriter;
 use super::progress::Meter;
-use super::view::View;
+use super::view::StoreView;
 use super::{Inspector, snapshot};
 use crate::disk::{Appender, Dir, Name};
 use crate::error::{Damage, Identity, Quarantine, Result};
@@ -42,7 +42,7 @@ pub struct Draft {
 /// Where the data comes from.
 #[derive(Clone, Copy)]
 pub struct Source<'a> {
-    pub view: &'a View,
+    pub view: &'a StoreView,
     /// Numbers and epochs go on from these, so that they stay unique within an archive.
     pub next_segment: u64,
     pub next_epoch: u64,
@@ -85,7 +85,7 @@ impl Inspector {
     /// Returns the snapshots that were written. One that is unchanged and in place stays as it is.
     fn copy(
         &self,
-        view: &View,
+        view: &StoreView,
         plan: &Blueprint,
         to: &Dir,
         state: &mut State,
@@ -163,6 +163,8 @@ impl Inspector {
 /// Makes `dir` the store that `state` describes, at one moment, and then adds the second copy.
 pub fn publish(dir: &Dir, state: State) -> Result<()> {
     StateFile::create(dir, &state)?;
+    // An old second copy may be all that shows the old first one to be stale, so it goes last.
+    dir.sync()?;
     dir.remove(Name::State(1))?;
     let copies = [Reading::of(dir, 0)?, Reading::of(dir, 1)?];
     StateFile::open(dir, state, &copies, 0).map(drop)

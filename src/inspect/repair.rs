@@ -86,6 +86,10 @@ fn mend(
             let membership = snapshot::header(dir, snapshot::name(id, &info))?.0.membership;
             state.memberships = vec![(info.index, membership.into())];
             state.apply(&Change::Compact { index: info.index, term: info.term });
+            // A mark past the log's end is void. Without one, a restart restores the snapshot.
+            if state.applied > info.index {
+                state.applied = 0;
+            }
             (info.index, true)
         }
         None => skip_holes(group, &mut state, holes),

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::frames::{Frames, Piece};
 use super::progress::Meter;
-use super::view::{GroupView, Place, View};
+use super::view::{GroupView, Place, StoreView};
 use crate::disk::{Dir, Found, Name};
 use crate::error::{Damage, Error, Result};
 use crate::format::header::FIRST_FRAME;
@@ -103,7 +103,7 @@ impl Remains {
     }
 
     /// `blame` takes the losses that no hole explains.
-    pub fn replay(&self, dir: &Dir, state: &State, blame: &Damage) -> View {
+    pub fn replay(&self, dir: &Dir, state: &State, blame: &Damage) -> StoreView {
         let (mut replay, mut history) = (Replay::new(state), History::default());
         for (segment, runs, era) in &self.pieces {
             replay.add(segment, runs);
@@ -115,7 +115,7 @@ impl Remains {
                 }
             }
         }
-        let mut view = View::new(dir, &replay.finish().0);
+        let mut view = StoreView::new(dir, &replay.finish().0);
         for (&id, group) in &mut view.groups {
             history.drop_doubtful(id, group, self.holes.len());
             group.lost = history.losses(id, group, &self.holes, blame);

@@ -12,7 +12,7 @@ use super::finding::Kind;
 use super::frames::Frames;
 use super::progress::Meter;
 use super::view::{self, Place};
-use super::{Finding, Impact, Inspector, snapshot};
+use super::{Finding, Inspector, snapshot};
 use crate::disk::{Found, Name};
 use crate::error::{Damage, Error, Quarantine, Result};
 use crate::format::header::FIRST_FRAME;
@@ -39,7 +39,7 @@ pub struct Verification {
 impl Verification {
     /// Whether a node can open the store, once any mark is lifted, and read all that it needs.
     pub fn is_sound(&self) -> bool {
-        self.findings.iter().all(|finding| finding.impact != Impact::Fatal)
+        Finding::first_fatal(&self.findings).is_none()
     }
 }
 

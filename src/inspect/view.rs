@@ -19,7 +19,7 @@ const READ_AT_ONCE: u64 = 1 << 20;
 const ENTRIES_AT_ONCE: u64 = 16 << 10;
 
 #[derive(Debug)]
-pub struct View {
+pub struct StoreView {
     pub files: Descriptors,
     pub groups: BTreeMap<u64, GroupView>,
 }
@@ -47,11 +47,11 @@ pub struct Place {
     pub run: u32,
 }
 
-impl View {
+impl StoreView {
     pub fn new<'a>(dir: &Dir, groups: impl IntoIterator<Item = &'a Arc<Group>>) -> Self {
         let groups = groups.into_iter().map(|group| (group.id, GroupView::of(group)));
         let groups = groups.filter(|(_, group)| !group.state.provisional).collect();
-        View { files: Descriptors::new(dir.clone()), groups }
+        StoreView { files: Descriptors::new(dir.clone()), groups }
     }
 
     pub fn group(&self, group: u64) -> Result<&GroupView> {

@@ -21,7 +21,7 @@ fn a_restored_backup_is_refused_until_it_founds_a_cluster_with_all_the_data() {
         let truth = contents(&sim, DIR).unwrap();
         let source = raft_disk::inspect::Inspector::new(DIR);
         source.options(options(&sim).compress_log(seed % 2 == 0)).backup("/backup").unwrap();
-        inspector(&sim, "/backup").restore("/new").unwrap();
+        inspector(&sim, "/backup").backup("/new").unwrap();
         sim.power_cut();
         for dir in ["/backup", "/new"] {
             assert_eq!(inspector(&sim, dir).verify().unwrap().findings, []);

@@ -87,6 +87,7 @@ fn info_shows_the_state() {
     shell.says("info node", 0, &parts);
     let group = &shell.json("info node", 0)["groups"][0];
     assert_eq!((&group["term"], &group["commit"]), (&json!(2), &json!(97)));
+    shell.says("info node", 0, &["last term   2"]);
     assert_eq!(group["entries"], json!({ "start": 2, "end": 102 }));
 }
 
@@ -139,6 +140,8 @@ fn a_damaged_log_is_explained_repaired_and_brought_back() {
     shell.says("repair node", 1, &["GONE from this node: entries 50 to 102", "Add --apply"]);
     assert_eq!(shell.json("repair node --apply", 1)["mark"], "lost_data");
     shell.says("verify node", 1, &["lost acknowledged data", "rejoin"]);
+    shell.says("backup node marked", 1, &["Copied and verified", "lost acknowledged data"]);
+    assert_eq!(shell.json("restore marked new", 1)["sound"], false);
     shell.says("rejoin node --node 6 --apply", 0, &["node 6 of cluster 7", "originals-2"]);
     Options::new().identity(7, 6).open(shell.path("node")).unwrap();
 }

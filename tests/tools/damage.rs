@@ -190,6 +190,37 @@ fn a_damaged_snapshot_gives_way_to_what_the_log_bridges() {
 }
 
 #[test]
+fn falling_back_to_an_older_snapshot_drops_an_applied_mark_beyond_it() {
+    let sim = closed_log(|storage| {
+        snapshot(storage, 50);
+        storage.mark_applied(80).unwrap();
+        snapshot(storage, 97);
+        storage.compact(98).unwrap();
+    });
+    spoil(&sim, b"<state at 97>");
+    assert_eq!(repair(&sim).groups[0].lost, Some(51..=100));
+    inspector(&sim, DIR).force_membership((vec![1], vec![]), None, None).unwrap().apply().unwrap();
+    let restart = options(&sim).open(DIR).unwrap().restart().unwrap();
+    assert_eq!((restart.applied, restart.snapshot.map(|it| it.index())), (50, Some(50)));
+}
+
+#[test]
+fn the_last_term_is_the_last_entrys_even_if_compacted_and_unknown_if_lost() {
+    let last_term = |sim| inspector(&sim, DIR).info().unwrap().groups[0].last_term;
+    for first in [2, 101] {
+        let sim = closed_log(|storage| {
+            storage.save(&[], Some(&hard_state(9, 0, 100))).unwrap();
+            snapshot(storage, 100);
+            storage.compact(first).unwrap();
+        });
+        assert_eq!(last_term(sim), Some(2));
+    }
+    let sim = closed_log(|storage| storage.save(&[], Some(&hard_state(9, 0, 100))).unwrap());
+    sim.remove(find(&sim, DIR, &payload(100, 2)).unwrap().0).unwrap();
+    assert_eq!(last_term(sim), None);
+}
+
+#[test]
 fn a_lost_overwrite_does_not_bring_the_replaced_entries_back() {
     let sim = SimFileSystem::new(1);
     let storage = options(&sim).create(DIR).unwrap();

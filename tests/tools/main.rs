@@ -6,5 +6,6 @@ mod backup;
 mod command;
 mod damage;
 mod fixture;
+mod force;
 mod interrupted;
 mod runbook;

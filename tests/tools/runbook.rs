@@ -183,7 +183,7 @@ fn a_backup_taken_under_load_founds_a_cluster_with_every_earlier_write() {
     backup.join().unwrap().unwrap();
     cluster.nodes.clear();
 
-    Inspector::new(cluster.dir("backup")).restore(cluster.dir(11)).unwrap();
+    Inspector::new(cluster.dir("backup")).backup(cluster.dir(11)).unwrap();
     let (inspector, identity) =
         (Inspector::new(cluster.dir(11)), Identity { cluster: 8, node: 11 });
     inspector.force_membership((vec![11], vec![]), None, Some(identity)).unwrap().apply().unwrap();

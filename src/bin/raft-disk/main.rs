@@ -10,7 +10,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
-use raft_disk::inspect::{Finding, Impact, Inspector, Operation};
+use raft_disk::inspect::{Finding, Inspector, Operation};
 use raft_disk::{Error, Identity, Quarantine, Result};
 use serde::Serialize;
 use serde_json::json;
@@ -28,7 +28,7 @@ enum Status {
 impl Status {
     /// A backup is as it should be. A store that has lost data is not, even with sound files.
     fn of(findings: &[Finding], mark: Option<Quarantine>) -> Self {
-        let is_fatal = findings.iter().any(|finding| finding.impact == Impact::Fatal);
+        let is_fatal = Finding::first_fatal(findings).is_some();
         if is_fatal || mark == Some(Quarantine::LostData) { Status::Damaged } else { Status::Sound }
     }
 }
@@ -92,13 +92,9 @@ impl Session {
                     text::verification,
                 )
             }
-            Command::Backup { dir, to } => {
+            Command::Backup { dir, to } | Command::Restore { backup: dir, to } => {
                 let copy = self.inspect(&dir).backup(to)?;
-                self.report(Status::Sound, None, &copy, text::copy)
-            }
-            Command::Restore { backup, to } => {
-                let copy = self.inspect(&backup).restore(to)?;
-                self.report(Status::Sound, None, &copy, text::copy)
+                self.report(Status::of(&copy.findings, copy.mark), None, &copy, text::copy)
             }
             Command::Repair(Target { dir, apply }) => {
                 self.operate(self.inspect(&dir).repair()?, apply)

@@ -41,6 +41,7 @@ fn group(out: &mut dyn Write, group: &GroupInfo) -> Result<()> {
     writeln!(out, "  applied     {}", group.applied)?;
     writeln!(out, "  membership  {}", or(group.membership.as_ref(), "none"))?;
     writeln!(out, "  log         {}, {}", entries(&group.entries), HumanBytes(group.log_bytes))?;
+    writeln!(out, "  last term   {}", or(group.last_term, "unknown"))?;
     for snapshot in &group.snapshots {
         let (index, term, size) = (snapshot.index, snapshot.term, HumanBytes(snapshot.bytes));
         writeln!(out, "  snapshot    index {index}, term {term}, {size}, {}", snapshot.file)?;
