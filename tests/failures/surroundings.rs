@@ -136,7 +136,6 @@ fn small_slices_of_large_buffers_keep_the_cache_near_its_budget() {
     let used = allocation_counter::measure(|| {
         for first in (1..40_000).step_by(100) {
             let packet = bytes::Bytes::from(vec![0; 1 << 20]);
-            #[allow(clippy::useless_conversion, reason = "the type depends on the codec")]
             let entry =
                 |index| Entry { data: packet.slice(..64).into(), ..entry_of(index, 1, vec![]) };
             storage.save(&Vec::from_iter((first..first + 100).map(entry)), None).unwrap();

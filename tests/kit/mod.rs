@@ -36,7 +36,6 @@ pub fn noise(seed: u64, len: usize) -> Vec<u8> {
 }
 
 pub fn entry_of(index: u64, term: u64, data: Vec<u8>) -> Entry {
-    #[allow(clippy::useless_conversion, reason = "the type depends on the codec")]
     Entry { index, term, data: data.into(), ..Entry::default() }
 }
 

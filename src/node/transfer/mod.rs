@@ -79,7 +79,6 @@ fn message(from: u64, to: u64, term: u64, id: u64, kind: Kind) -> Message {
     let mut message = Message::default();
     message.set_msg_type(PACKET);
     (message.from, message.to, message.term) = (from, to, term);
-    #[allow(clippy::useless_conversion, reason = "for one codec")]
     message.set_context(Packet { id, kind }.encode().into());
     message
 }
