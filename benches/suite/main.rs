@@ -13,6 +13,7 @@ mod rows;
 mod turns;
 
 use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
@@ -27,6 +28,7 @@ Runs the rows whose names contain any NAME, or all. Paths start at the repositor
 
   --list            print the rows' names
   --scale N         multiply each row's size: 10 for a long run, 0.02 for a quick check
+  --no-peers        leave out the other stores, which at a large scale need much memory and disk
   --dir DIR         run on the file system of this directory (default: target/tmp)
   --markdown FILE   write the results as Markdown tables too
   --chart           draw docs/chart.svg
@@ -55,6 +57,7 @@ fn main() -> Result<()> {
             Long("dir") => arguments.dir = Some(parser.value()?.into()),
             Long("markdown") => arguments.markdown = Some(parser.value()?.into()),
             Long("chart") => arguments.chart = true,
+            Long("no-peers") => contenders::WITHOUT_PEERS.store(true, Relaxed),
             Long("list") => arguments.list = true,
             Long("bench") => arguments.bench = true,
             Long("child") => return process::serve(&mut parser, rows::JOBS),

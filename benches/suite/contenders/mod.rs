@@ -9,6 +9,7 @@ mod raft_log;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::{Result, bail};
 use raft::eraftpb::{Entry, HardState};
@@ -75,11 +76,17 @@ pub trait Contender: Send + Sync {
     }
 }
 
-/// Those of `names` that this build has: raft-engine cannot store prost's messages.
+/// Set by `--no-peers`.
+pub static WITHOUT_PEERS: AtomicBool = AtomicBool::new(false);
+
+/// Those of `names` that take part: raft-engine cannot store prost's messages.
 pub fn available(names: &[&'static str]) -> Vec<&'static str> {
-    let is_built =
-        |name: &&str| cfg!(feature = "protobuf-codec") || ![ENGINE, TUNED].contains(name);
-    names.iter().copied().filter(is_built).collect()
+    let absent: &[&str] = match WITHOUT_PEERS.load(Relaxed) {
+        true => &[ENGINE, TUNED, RAFT_LOG],
+        false if cfg!(feature = "protobuf-codec") => &[],
+        false => &[ENGINE, TUNED],
+    };
+    names.iter().copied().filter(|name| !absent.contains(name)).collect()
 }
 
 /// Opens the named contender in `dir`, which it is created in, with so many groups, if empty.
