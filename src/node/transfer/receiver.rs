@@ -126,9 +126,8 @@ impl Receiver {
             while let Some(next) =
                 early.first_entry().filter(|next| *next.key() <= incoming.offset())
             {
-                if let (at, part) = next.remove_entry()
-                    && at == incoming.offset()
-                {
+                let (at, part) = next.remove_entry();
+                if at == incoming.offset() {
                     put(incoming, &part)?;
                 }
             }
