@@ -72,8 +72,7 @@ impl Engine {
         let mut stock = self.stock.lock();
         let mut core = self.core.lock();
         let can_reuse = core.tail.spares.is_empty() && !stock.files.is_empty();
-        let wanted =
-            core.tail.room_wanted(false, &self.options).or(can_reuse.then_some(Room::AddSpare));
+        let wanted = core.tail.room_wanted(&self.options).or(can_reuse.then_some(Room::AddSpare));
         // After a failure this stays set, so that only the tick tries again, not every save.
         core.room_requested = wanted.is_some();
         let write_zeros = core.tail.frame_bytes < LARGE_FRAME;

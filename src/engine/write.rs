@@ -92,8 +92,7 @@ impl Engine {
             core.cache.evict(core.queue.durable);
             core.waste_tackled.take_if(|_| purpose == Purpose::Append);
             let freed = if empties_segment { core.free_dead_segments() } else { None };
-            let asks_room =
-                !core.room_requested && core.tail.room_wanted(true, &self.options).is_some();
+            let asks_room = !core.room_requested && core.tail.room_wanted(&self.options).is_some();
             core.room_requested |= asks_room;
             drop(guard);
             if rolled || asks_room {

@@ -16,9 +16,9 @@ use crate::fs::PAGE;
 use crate::options::Options;
 use crate::segment::{Fill, Segment};
 
-/// The room kept ready ahead of the writer: as much as is written, within these bounds.
-const LEAST_AHEAD: u64 = 128 << 10;
-const MOST_AHEAD: u64 = 64 << 20;
+/// A segment grows by doubling, in steps within these bounds.
+const LEAST_STEP: u64 = 128 << 10;
+const MOST_STEP: u64 = 64 << 20;
 
 #[derive(Clone, Debug)]
 pub struct Writable {
@@ -127,14 +127,14 @@ impl Tail {
         Frame { to, offset, number: self.last_frame, buf }
     }
 
-    /// What to prepare next so that the writer never waits. With `urgent`, only what is wanted
-    /// badly enough to wake a thread for.
-    pub fn room_wanted(&self, urgent: bool, options: &Options) -> Option<Room> {
+    /// What to prepare next so that the writer never waits.
+    pub fn room_wanted(&self, options: &Options) -> Option<Room> {
         let active = &self.active.as_ref()?.segment;
-        let used = self.end + self.fill.index_len;
-        let ahead = used.clamp(LEAST_AHEAD, MOST_AHEAD) / if urgent { 2 } else { 1 };
-        let limit = options.segment_limit();
-        let len = limit.min((used + ahead).next_multiple_of(PAGE as u64));
+        let (used, limit) = (self.end + self.fill.index_len, options.segment_limit());
+        // Few and large steps: while a file is being extended, each durable write to it must flush
+        // the file system's journal too.
+        let step = used.next_power_of_two().clamp(LEAST_STEP, MOST_STEP);
+        let len = limit.min((used + step / 4).next_multiple_of(step));
         if active.len() < len {
             return Some(Room::Extend(active.clone(), len));
         }

@@ -132,7 +132,10 @@ fn during_writes(bench: &Bench) -> Result<Table> {
 fn term(bench: &Bench) -> Result<Table> {
     const NANOS: &str = "ns a call";
     let scratch = big_logs(bench)?;
-    let mut stores = players(NAMES, |name| scratch.open(name, 1))?;
+    let mut stores = players(NAMES, |name| {
+        process::load_into_page_cache(&scratch.dir(name)?)?;
+        scratch.open(name, 1)
+    })?;
     let mut random = fastrand::Rng::with_seed(1);
     let samples = bench.turns(25).take(&mut stores, |store, sample| {
         let end = store.next_index(0);
