@@ -49,7 +49,7 @@ impl Stretch {
     }
 
     pub fn decode(fields: &mut Reader) -> Decoded<Self> {
-        let (group, epoch, term) = (fields.varint()?, fields.varint()?, fields.varint()?);
+        let (group, epoch, term) = (fields.varint()?, fields.index()?, fields.varint()?);
         let (first, count) = (fields.index()?, u64::from(fields.offset()?));
         ensure(first > 0 && count > 0, "a block holds no entry")?;
         let last = (first + count - 1).saturating_add(fields.index()?);

@@ -118,7 +118,7 @@ impl<'a> Reader<'a> {
         Ok(value | u64::from(top) << 63)
     }
 
-    /// A varint that is a log index, or a count of entries.
+    /// A varint that is a log index or another counter, to which a little can safely be added.
     pub fn index(&mut self) -> Decoded<u64> {
         let index = self.varint()?;
         ensure(index <= limits::INDEX, "an index is out of range")?;
