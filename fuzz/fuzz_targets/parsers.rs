@@ -203,11 +203,12 @@ fn snapshot_stream(bytes: &[u8]) -> Option<()> {
     stream.ended.then_some(())
 }
 
-fn parts(mut bytes: &[u8]) -> Option<Vec<Part<'_>>> {
+fn parts(mut bytes: &[u8]) -> Option<Vec<Part>> {
     let (mut stream, mut parts) = (Stream::default(), Vec::new());
     while !bytes.is_empty() {
         let (part, before) = (bytes.split_off(..snapshot::part_len(bytes).ok()??)?, stream);
-        parts.push(stream.accept(part).inspect_err(|_| assert_eq!(stream, before)).ok()?);
+        let part = Bytes::copy_from_slice(part);
+        parts.push(stream.accept(&part).inspect_err(|_| assert_eq!(stream, before)).ok()?);
     }
     Some(parts)
 }

@@ -3,6 +3,8 @@
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread;
 
+use bytes::{Bytes, BytesMut};
+
 use crate::disk::Handle;
 use crate::error::Result;
 use crate::format::snapshot::{MAX_PART_LEN, part_len};
@@ -14,7 +16,7 @@ const LENGTH_LEN: usize = 4;
 
 /// Whole parts, each of the length given.
 struct Batch {
-    bytes: Vec<u8>,
+    bytes: BytesMut,
     lens: Vec<usize>,
 }
 
@@ -22,23 +24,23 @@ struct Batch {
 ///
 /// This only saves time. It ends without a word at anything amiss, and leaves the judging of that
 /// place to a plain read. `file` must take unaligned reads.
-pub fn for_each_part(file: &Handle, mut accept: impl FnMut(&[u8]) -> Result<bool>) -> Result<()> {
+pub fn for_each_part(file: &Handle, mut accept: impl FnMut(&Bytes) -> Result<bool>) -> Result<()> {
     thread::scope(|scope| {
         let ((give_back, empty), (hand_over, full)) = (channel(), channel());
         for _ in 0..BUFFERS {
-            let bytes = vec![0; BATCH_LEN + MAX_PART_LEN + LENGTH_LEN];
+            let bytes = BytesMut::zeroed(BATCH_LEN + MAX_PART_LEN + LENGTH_LEN);
             _ = give_back.send(Batch { bytes, lens: Vec::new() });
         }
         _ = thread::Builder::new().spawn_scoped(scope, move || read(file, empty, hand_over));
-        for batch in full {
-            let mut start = 0;
-            for len in &batch.lens {
-                if !accept(&batch.bytes[start..start + len])? {
+        for Batch { bytes, lens } in full {
+            let (bytes, mut start) = (bytes.freeze(), 0);
+            for len in &lens {
+                if !accept(&bytes.slice(start..start + len))? {
                     return Ok(());
                 }
                 start += len;
             }
-            _ = give_back.send(batch);
+            _ = give_back.send(Batch { bytes: bytes.into(), lens });
         }
         Ok(())
     })

@@ -1,5 +1,7 @@
 //! Reading a snapshot file part by part, and copying one.
 
+use bytes::Bytes;
+
 use super::progress::Meter;
 use super::read_ahead;
 use crate::disk::{Appender, Dir, Name, SnapshotName, Stage};
@@ -34,13 +36,26 @@ pub fn walk(
     meter: &Meter,
     mut visit: impl FnMut(Chunk) -> Result<()>,
 ) -> Result<()> {
+    walk_shared(dir, group, info, meter, |chunk, _| visit(chunk))
+}
+
+/// The same, and gives each chunk's content as the `Bytes` that the encoder takes.
+fn walk_shared(
+    dir: &Dir,
+    group: u64,
+    info: &SnapshotInfo,
+    meter: &Meter,
+    mut visit: impl FnMut(Chunk, &Bytes) -> Result<()>,
+) -> Result<()> {
     let ((mut parts, len), mut stream) = (open(dir, name(group, info))?, Stream::default());
-    let mut accept = |stream: &mut Stream, bytes: &[u8]| -> Decoded<Result<()>> {
+    let mut accept = |stream: &mut Stream, bytes: &Bytes| -> Decoded<Result<()>> {
         let (number, offset, stored_len) = (stream.chunks, stream.offset, bytes.len() as u64);
         let part = stream.accept(bytes)?;
         meter.add(stored_len);
         Ok(match part {
-            Part::Chunk(content) => visit(Chunk { number, offset, stored_len, content: &content }),
+            Part::Chunk(content) => {
+                visit(Chunk { number, offset, stored_len, content: &content }, &content)
+            }
             Part::Header(_) | Part::Trailer => Ok(()),
         })
     };
@@ -102,7 +117,7 @@ pub fn copy(
 ) -> Result<u64> {
     let mut stream = Stream::default();
     file.append(|out| stream.put_header(out, header))?;
-    walk(from, group, info, meter, |Chunk { content, stored_len, .. }| {
+    walk_shared(from, group, info, meter, |Chunk { stored_len, .. }, content| {
         let compress = compress || stored_len < content.len() as u64;
         file.append(|out| stream.put_chunk(out, content, compress))
     })?;

@@ -1,5 +1,6 @@
 //! Snapshot files, and what a group keeps in memory about them.
 
+mod output;
 mod parts;
 mod reader;
 mod set;

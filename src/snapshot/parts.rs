@@ -1,5 +1,7 @@
 //! Cutting a snapshot file into its parts.
 
+use bytes::{Bytes, BytesMut};
+
 use crate::disk::{Dir, Handle, Name, SnapshotName, Window};
 use crate::error::{Error, Result};
 use crate::format::record::SnapshotInfo;
@@ -12,13 +14,15 @@ const CUT: Malformed = Malformed("the snapshot is cut short");
 #[derive(Debug)]
 pub struct Parts {
     window: Window,
+    /// Used again for each part, provided that nothing of the one before is still held.
+    buffer: BytesMut,
     /// The group, and the index that the snapshot is of.
     covers: (u64, u64),
 }
 
 impl Parts {
     pub fn new(file: Handle, group: u64, index: u64) -> Self {
-        Parts { window: Window::new(file), covers: (group, index) }
+        Parts { window: Window::new(file), buffer: BytesMut::new(), covers: (group, index) }
     }
 
     /// Opens a published snapshot, which must have the length that it was published with.
@@ -39,12 +43,12 @@ impl Parts {
 
     /// Passes the whole part at `offset`, not yet verified, to `accept`. If either finds a fault,
     /// the file is damaged there.
-    pub fn read<T>(&mut self, offset: u64, accept: impl FnOnce(&[u8]) -> Decoded<T>) -> Result<T> {
-        let accepted = match part_len(self.window.get(offset, 4)?) {
-            Ok(Some(len)) => self.window.get(offset, len)?.get(..len).ok_or(CUT).and_then(accept),
-            Ok(None) => Err(CUT),
-            Err(why) => Err(why),
-        };
+    pub fn read<T>(&mut self, offset: u64, accept: impl FnOnce(&Bytes) -> Decoded<T>) -> Result<T> {
+        let accepted = part_at(&mut self.window, offset)?.and_then(|part| {
+            // The decoder takes only `Bytes`, and the window only lends.
+            self.buffer.extend_from_slice(part);
+            accept(&self.buffer.split().freeze())
+        });
         accepted.map_err(|why| self.damage(offset, why))
     }
 
@@ -55,10 +59,11 @@ impl Parts {
         checksum: &mut u32,
         take: impl FnOnce(&[u8]) -> T,
     ) -> Result<T> {
-        self.read(offset, |part| {
+        let taken = part_at(&mut self.window, offset)?.and_then(|part| {
             *checksum = check_part(*checksum, part)?.0;
             Ok(take(part))
-        })
+        });
+        taken.map_err(|why| self.damage(offset, why))
     }
 
     /// The checksum that the part at `offset` continues, or `None` if no part begins there.
@@ -75,4 +80,12 @@ impl Parts {
         }
         Ok((reached == offset).then_some(checksum))
     }
+}
+
+fn part_at(window: &mut Window, offset: u64) -> Result<Decoded<&[u8]>> {
+    Ok(match part_len(window.get(offset, 4)?) {
+        Ok(Some(len)) => window.get(offset, len)?.get(..len).ok_or(CUT),
+        Ok(None) => Err(CUT),
+        Err(why) => Err(why),
+    })
 }

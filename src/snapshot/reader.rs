@@ -3,6 +3,7 @@
 use std::io::{self, BufRead, Read};
 use std::sync::Arc;
 
+use bytes::{Buf, Bytes};
 use raft::eraftpb::ConfState;
 
 use super::Parts;
@@ -23,8 +24,7 @@ pub struct SnapshotReader {
     parts: Parts,
     header: Header,
     stream: Stream,
-    chunk: Vec<u8>,
-    consumed: usize,
+    unread: Bytes,
     _pin: Arc<Name>,
 }
 
@@ -39,7 +39,7 @@ impl SnapshotReader {
                 (header.id, header.index, header.term) == (info.id, info.index, info.term);
             ensure(is_the_one, "the file is another snapshot").map(|()| header)
         })?;
-        Ok(SnapshotReader { parts, header, stream, chunk: Vec::new(), consumed: 0, _pin: name })
+        Ok(SnapshotReader { parts, header, stream, unread: Bytes::new(), _pin: name })
     }
 
     /// The index of the last entry that the state includes.
@@ -82,21 +82,19 @@ impl SnapshotReader {
 
 impl BufRead for SnapshotReader {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
-        while self.consumed == self.chunk.len() && !self.stream.ended {
-            self.chunk.clear();
-            self.consumed = 0;
-            self.parts.read(self.stream.offset, |bytes| {
-                if let Part::Chunk(state) = self.stream.accept(bytes)? {
-                    self.chunk.extend_from_slice(&state);
-                }
-                Ok(())
-            })?;
+        while self.unread.is_empty() && !self.stream.ended {
+            // Even an empty slice would keep its buffer from being used again.
+            self.unread = Bytes::new();
+            let part = self.parts.read(self.stream.offset, |bytes| self.stream.accept(bytes))?;
+            if let Part::Chunk(state) = part {
+                self.unread = state;
+            }
         }
-        Ok(&self.chunk[self.consumed..])
+        Ok(&self.unread)
     }
 
     fn consume(&mut self, amount: usize) {
-        self.consumed = self.chunk.len().min(self.consumed.saturating_add(amount));
+        self.unread.advance(amount.min(self.unread.len()));
     }
 }
 

@@ -6,6 +6,7 @@
 
 use std::io::{self, Write};
 
+use bytes::{Bytes, BytesMut};
 use raft::eraftpb::Snapshot;
 
 use super::DiskStorage;
@@ -30,7 +31,7 @@ pub struct IncomingSnapshot {
     name: SnapshotName,
     stream: Stream,
     /// The beginning of a part.
-    pending: Vec<u8>,
+    pending: BytesMut,
     phase: Phase,
 }
 
@@ -93,7 +94,7 @@ impl DiskStorage {
             name: SnapshotName { group: self.group.id, index: header.index, file: 0 },
             expected: Expected { header, len },
             stream: Stream::default(),
-            pending: Vec::new(),
+            pending: BytesMut::new(),
             phase: Phase::Failed,
         };
         if let Arrival::Paused { name, verified } = earlier {
@@ -123,7 +124,7 @@ impl DiskStorage {
 
 impl Expected {
     /// Advances `stream` by one part, if that is the next part of the announced snapshot.
-    fn accept(&self, stream: &mut Stream, part: &[u8]) -> Decoded<()> {
+    fn accept(&self, stream: &mut Stream, part: &Bytes) -> Decoded<()> {
         let mut next = *stream;
         if let Part::Header(header) = next.accept(part)? {
             ensure(header == self.header, "it is not the announced snapshot")?;
@@ -213,6 +214,12 @@ impl IncomingSnapshot {
 
     /// Verifies and writes one whole part.
     pub(crate) fn put(&mut self, part: &[u8]) -> Result<()> {
+        self.pending.extend_from_slice(part);
+        let part = self.pending.split().freeze();
+        self.put_shared(&part)
+    }
+
+    fn put_shared(&mut self, part: &Bytes) -> Result<()> {
         let engine = self.storage.engine();
         let most = engine.options.max_incoming_snapshot_bytes;
         limits::check("a snapshot's size", self.stream.offset + part.len() as u64, most)?;
@@ -228,18 +235,14 @@ impl IncomingSnapshot {
     }
 
     /// Takes some of `bytes`, never past the end of a part, and returns how many.
-    fn take(&mut self, pending: &mut Vec<u8>, bytes: &[u8]) -> Result<usize> {
+    fn take(&mut self, pending: &mut BytesMut, bytes: &[u8]) -> Result<usize> {
         let begun = if pending.is_empty() { bytes } else { &pending[..] };
         let len = part_len(begun).map_err(|why| self.refusal(why))?;
         let taken = &bytes[..len.map_or(1, |len| len - pending.len()).min(bytes.len())];
-        if len == Some(taken.len()) {
-            self.put(taken)?;
-        } else {
-            pending.extend_from_slice(taken);
-            if len == Some(pending.len()) {
-                self.put(pending)?;
-                pending.clear();
-            }
+        pending.reserve(len.map_or(0, |len| len - pending.len()));
+        pending.extend_from_slice(taken);
+        if len == Some(pending.len()) {
+            self.put_shared(&pending.split().freeze())?;
         }
         Ok(taken.len())
     }

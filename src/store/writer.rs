@@ -3,13 +3,15 @@
 use std::io::{self, Write};
 use std::sync::Arc;
 
+use bytes::BytesMut;
+
 use super::outgoing::{self, Pipe};
 use super::{DiskStorage, OutgoingSnapshot};
 use crate::disk::{Appender, Name, SnapshotName, Stage};
 use crate::error::{Error, Result};
 use crate::format::record::SnapshotInfo;
-use crate::format::snapshot::{Header, Stream};
-use crate::format::wire::{self, put_varint};
+use crate::format::snapshot::{Header, Output, Stream};
+use crate::format::wire::put_varint;
 use crate::fs::Mode;
 use crate::limits;
 use crate::snapshot::{Offer, Request};
@@ -23,7 +25,7 @@ pub struct SnapshotWriter {
     storage: DiskStorage,
     header: Header,
     stream: Stream,
-    chunk: Vec<u8>,
+    chunk: BytesMut,
     target: Target,
     /// The file to remove, unless it comes to be published.
     unfinished: Option<Name>,
@@ -96,7 +98,7 @@ impl DiskStorage {
             storage: self.clone(),
             header: Header::default(),
             stream: Stream::default(),
-            chunk: Vec::new(),
+            chunk: BytesMut::new(),
             target: Target::Failed,
             unfinished: None,
         };
@@ -156,23 +158,17 @@ impl SnapshotWriter {
     }
 
     fn put_buffered(&mut self) -> Result<()> {
-        let mut chunk = std::mem::take(&mut self.chunk);
-        if !chunk.is_empty() {
-            self.put_chunk(&chunk)?;
+        if self.chunk.is_empty() {
+            return Ok(());
         }
-        chunk.clear();
-        self.chunk = chunk;
-        Ok(())
-    }
-
-    fn put_chunk(&mut self, state: &[u8]) -> Result<()> {
+        let state = self.chunk.split().freeze();
         let compress = self.storage.engine().options.compress_snapshots;
-        self.put(|stream, out| stream.put_chunk(out, state, compress))?;
+        self.put(|stream, out| stream.put_chunk(out, &state, compress))?;
         self.storage.engine().dir.meters.snapshot_bytes_written.add(state.len() as u64);
         Ok(())
     }
 
-    fn put(&mut self, encode: impl FnOnce(&mut Stream, &mut dyn wire::Sink)) -> Result<()> {
+    fn put(&mut self, encode: impl FnOnce(&mut Stream, &mut dyn Output)) -> Result<()> {
         let written = match &mut self.target {
             Target::File(file, _) => {
                 let (throttle, before) = (&self.storage.engine().throttle, self.stream.offset);
@@ -196,13 +192,11 @@ impl Write for SnapshotWriter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let chunk_len = self.storage.engine().options.snapshot_chunk_bytes as usize;
         let taken = &bytes[..bytes.len().min(chunk_len - self.chunk.len())];
-        if taken.len() == chunk_len {
-            self.put_chunk(taken)?;
-        } else {
-            self.chunk.extend_from_slice(taken);
-            if self.chunk.len() == chunk_len {
-                self.put_buffered()?;
-            }
+        self.chunk.extend_from_slice(taken);
+        if self.chunk.len() == chunk_len {
+            self.put_buffered()?;
+            // This takes the same memory back, while there is nothing in it to move.
+            self.chunk.reserve(chunk_len);
         }
         Ok(taken.len())
     }

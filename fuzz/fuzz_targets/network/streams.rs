@@ -24,7 +24,8 @@ pub fn forge(input: &mut Input) -> (Snapshot, Vec<u8>) {
     let (mut stream, mut bytes) = (Stream::default(), Vec::new());
     stream.put_header(&mut bytes, &header);
     for _ in 0..input.below(4) {
-        stream.put_chunk(&mut bytes, &input.bytes(8).repeat(input.below(64)), input.any());
+        let state = input.bytes(8).repeat(input.below(64)).into();
+        stream.put_chunk(&mut bytes, &state, input.any());
     }
     stream.put_trailer(&mut bytes);
     for _ in 0..input.below(4) {
