@@ -24,7 +24,6 @@ mod finding;
 mod frames;
 mod members;
 mod progress;
-mod read_ahead;
 
 mod snapshot;
 mod view;

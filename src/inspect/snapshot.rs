@@ -1,18 +1,16 @@
-//! Reading a snapshot file part by part, and copying one.
+//! What the tools do with a snapshot file: verify it, show its chunks and copy it.
+
+use std::ops::Range;
 
 use bytes::Bytes;
 
 use super::progress::Meter;
-use super::read_ahead;
 use crate::disk::{Appender, Dir, Name, SnapshotName, Stage};
-use crate::error::{Damage, Error, Result};
+use crate::error::Result;
 use crate::format::record::SnapshotInfo;
-use crate::format::snapshot::{Header, Part, Stream};
-use crate::format::{Decoded, Malformed};
+use crate::format::snapshot::{Header, Stream};
 use crate::fs::Mode;
-use crate::snapshot::{Parts, file_name};
-
-const WORTH_A_THREAD: u64 = 8 << 20;
+use crate::snapshot::{FileReader, file_name};
 
 /// One verified chunk of a snapshot.
 #[derive(Clone, Copy, Debug)]
@@ -36,75 +34,44 @@ pub fn walk(
     meter: &Meter,
     mut visit: impl FnMut(Chunk) -> Result<()>,
 ) -> Result<()> {
-    walk_shared(dir, group, info, meter, |chunk, _| visit(chunk))
+    let mut number = 0;
+    for_each_chunk(dir, group, info, meter, |place, content| {
+        let (offset, stored_len) = (place.start, place.end - place.start);
+        visit(Chunk { number, offset, stored_len, content: &content })?;
+        number += 1;
+        Ok(())
+    })
 }
 
-/// The same, and gives each chunk's content as the `Bytes` that the encoder takes.
-fn walk_shared(
+fn for_each_chunk(
     dir: &Dir,
     group: u64,
     info: &SnapshotInfo,
     meter: &Meter,
-    mut visit: impl FnMut(Chunk, &Bytes) -> Result<()>,
+    mut visit: impl FnMut(Range<u64>, Bytes) -> Result<()>,
 ) -> Result<()> {
-    let ((mut parts, len), mut stream) = (open(dir, name(group, info))?, Stream::default());
-    let mut accept = |stream: &mut Stream, bytes: &Bytes| -> Decoded<Result<()>> {
-        let (number, offset, stored_len) = (stream.chunks, stream.offset, bytes.len() as u64);
-        let part = stream.accept(bytes)?;
-        meter.add(stored_len);
-        Ok(match part {
-            Part::Chunk(content) => {
-                visit(Chunk { number, offset, stored_len, content: &content }, &content)
-            }
-            Part::Header(_) | Part::Trailer => Ok(()),
-        })
-    };
-    let (Header { id, index, term, .. }, _) = header(dir, name(group, info))?;
-    if (id, index, term) != (info.id, info.index, info.term) {
-        return Err(damage(dir, name(group, info), 0, "the file is another snapshot"));
-    }
-    if len >= WORTH_A_THREAD {
-        let file = dir.open(file_name(group, info), Mode::Read)?;
-        read_ahead::for_each_part(&file, |bytes| {
-            accept(&mut stream, bytes).map_or(Ok(false), |visited| visited.map(|()| true))
-        })?;
-    }
-    while !stream.ended {
-        parts.read(stream.offset, |bytes| accept(&mut stream, bytes))??;
-    }
-    if len < info.len {
-        return Err(damage(dir, name(group, info), len, "the snapshot is cut short"));
-    }
-    Ok(())
+    let mut file = FileReader::open(dir, file_name(group, info), Mode::Read)?;
+    file.check_identity(info)?;
+    let mut metered = 0;
+    let mut reach = |offset| meter.add(offset - std::mem::replace(&mut metered, offset));
+    reach(file.offset());
+    file.for_each_chunk(|place, content| {
+        reach(place.end);
+        visit(place, content)
+    })?;
+    reach(file.offset());
+    // This comes last, so that a dump still shows the chunks before a cut.
+    file.check_len(info)
 }
 
 pub fn name(group: u64, info: &SnapshotInfo) -> SnapshotName {
     SnapshotName { group, index: info.index, file: info.file }
 }
 
-fn damage(dir: &Dir, name: SnapshotName, offset: u64, reason: &'static str) -> Error {
-    let path = dir.path_of(Name::Snapshot(name, Stage::Whole));
-    Damage::at(path, offset, reason).affecting(name.group, 1..=name.index).into()
-}
-
-/// A file's parts and length.
-fn open(dir: &Dir, name: SnapshotName) -> Result<(Parts, u64)> {
-    let file = match dir.open_required(Name::Snapshot(name, Stage::Whole), Mode::Read) {
-        Err(Error::Damaged(missing)) => return Err(damage(dir, name, 0, missing.reason)),
-        file => file?,
-    };
-    let len = file.size()?;
-    Ok((Parts::new(file, name.group, name.index), len))
-}
-
 /// A file's header and length.
 pub fn header(dir: &Dir, name: SnapshotName) -> Result<(Header, u64)> {
-    let (mut parts, len) = open(dir, name)?;
-    let header = parts.read(0, |bytes| match Stream::default().accept(bytes)? {
-        Part::Header(header) => Ok(header),
-        _ => Err(Malformed("a part is out of place")),
-    })?;
-    Ok((header, len))
+    let file = FileReader::open(dir, Name::Snapshot(name, Stage::Whole), Mode::Read)?;
+    Ok((file.header, file.len))
 }
 
 /// Writes the content of a snapshot in `from` under `header`, and gives the new file's length.
@@ -117,9 +84,9 @@ pub fn copy(
 ) -> Result<u64> {
     let mut stream = Stream::default();
     file.append(|out| stream.put_header(out, header))?;
-    walk_shared(from, group, info, meter, |Chunk { stored_len, .. }, content| {
-        let compress = compress || stored_len < content.len() as u64;
-        file.append(|out| stream.put_chunk(out, content, compress))
+    for_each_chunk(from, group, info, meter, |place, content| {
+        let compress = compress || place.end - place.start < content.len() as u64;
+        file.append(|out| stream.put_chunk(out, &content, compress))
     })?;
     file.append(|out| stream.put_trailer(out))?;
     file.finish()?;

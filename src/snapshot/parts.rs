@@ -2,14 +2,12 @@
 
 use bytes::{Bytes, BytesMut};
 
-use crate::disk::{Dir, Handle, Name, SnapshotName, Window};
+use crate::disk::{Handle, Window};
 use crate::error::{Error, Result};
-use crate::format::record::SnapshotInfo;
 use crate::format::snapshot::{check_part, part_len};
 use crate::format::{Decoded, Malformed};
-use crate::fs::Mode;
 
-const CUT: Malformed = Malformed("the snapshot is cut short");
+pub(super) const CUT: Malformed = Malformed("the snapshot is cut short");
 
 #[derive(Debug)]
 pub struct Parts {
@@ -25,20 +23,13 @@ impl Parts {
         Parts { window: Window::new(file), buffer: BytesMut::new(), covers: (group, index) }
     }
 
-    /// Opens a published snapshot, which must have the length that it was published with.
-    pub fn open(dir: &Dir, name: Name, info: &SnapshotInfo) -> Result<Self> {
-        let Name::Snapshot(SnapshotName { group, .. }, _) = name else {
-            unreachable!("only a snapshot is published")
-        };
-        let file = dir.open_required(name, Mode::ReadDirect)?;
-        let size = file.size()?;
-        let parts = Parts::new(file, group, info.index);
-        if size < info.len { Err(parts.damage(size, CUT)) } else { Ok(parts) }
+    pub(super) fn file(&self) -> &Handle {
+        &self.window.file
     }
 
-    fn damage(&self, offset: u64, why: Malformed) -> Error {
+    pub(super) fn damage(&self, offset: u64, why: Malformed) -> Error {
         let (group, index) = self.covers;
-        self.window.file.damage(offset, why).affecting(group, 1..=index).into()
+        self.file().damage(offset, why).affecting(group, 1..=index).into()
     }
 
     /// Passes the whole part at `offset`, not yet verified, to `accept`. If either finds a fault,

@@ -6,12 +6,10 @@ use std::sync::Arc;
 use bytes::{Buf, Bytes};
 use raft::eraftpb::ConfState;
 
-use super::Parts;
+use super::FileReader;
 use crate::disk::{Dir, Name};
 use crate::error::{Error, Result};
-use crate::format::ensure;
 use crate::format::record::SnapshotInfo;
-use crate::format::snapshot::{Header, Part, Stream};
 use crate::format::wire::{MAX_VARINT, Reader};
 use crate::limits;
 
@@ -21,40 +19,30 @@ use crate::limits;
 /// after the trailer has vouched for all of them. The snapshot stays on disk while this exists.
 #[derive(Debug)]
 pub struct SnapshotReader {
-    parts: Parts,
-    header: Header,
-    stream: Stream,
+    file: FileReader,
     unread: Bytes,
     _pin: Arc<Name>,
 }
 
 impl SnapshotReader {
     pub(crate) fn open(dir: &Dir, name: Arc<Name>, info: &SnapshotInfo) -> Result<Self> {
-        let (mut parts, mut stream) = (Parts::open(dir, *name, info)?, Stream::default());
-        let header = parts.read(0, |bytes| {
-            let Part::Header(header) = stream.accept(bytes)? else {
-                unreachable!("it comes first")
-            };
-            let is_the_one =
-                (header.id, header.index, header.term) == (info.id, info.index, info.term);
-            ensure(is_the_one, "the file is another snapshot").map(|()| header)
-        })?;
-        Ok(SnapshotReader { parts, header, stream, unread: Bytes::new(), _pin: name })
+        let file = FileReader::open_published(dir, *name, info)?;
+        Ok(SnapshotReader { file, unread: Bytes::new(), _pin: name })
     }
 
     /// The index of the last entry that the state includes.
     pub fn index(&self) -> u64 {
-        self.header.index
+        self.file.header.index
     }
 
     /// The term of that entry.
     pub fn term(&self) -> u64 {
-        self.header.term
+        self.file.header.term
     }
 
     /// The membership at that entry.
     pub fn membership(&self) -> ConfState {
-        (&self.header.membership).into()
+        (&self.file.header.membership).into()
     }
 
     /// The next record that [`write_record`](crate::SnapshotWriter::write_record) wrote, or `None`
@@ -82,13 +70,11 @@ impl SnapshotReader {
 
 impl BufRead for SnapshotReader {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
-        while self.unread.is_empty() && !self.stream.ended {
+        while self.unread.is_empty() {
             // Even an empty slice would keep its buffer from being used again.
             self.unread = Bytes::new();
-            let part = self.parts.read(self.stream.offset, |bytes| self.stream.accept(bytes))?;
-            if let Part::Chunk(state) = part {
-                self.unread = state;
-            }
+            let Some(chunk) = self.file.next_chunk()? else { break };
+            self.unread = chunk;
         }
         Ok(&self.unread)
     }

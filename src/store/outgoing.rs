@@ -13,7 +13,7 @@ use crate::disk::Name;
 use crate::error::{Error, Result};
 use crate::format::record::SnapshotInfo;
 use crate::format::snapshot::Header;
-use crate::snapshot::{Offer, Parts};
+use crate::snapshot::{FileReader, Offer, Parts};
 use crate::sync::Mutex;
 
 /// How far a live snapshot's writer may run ahead of its reader.
@@ -118,7 +118,8 @@ impl DiskStorage {
             *log.state.snapshots.iter().rfind(|info| info.id == header.id).ok_or_else(missing)?;
         let (held, pin) = (log.snapshots.file(self.group.id, &info), log.snapshots.pin(info.index));
         drop(log);
-        let parts = Parts::open(&self.engine().dir, *held, &info)
+        let parts = FileReader::open_published(&self.engine().dir, *held, &info)
+            .map(FileReader::into_parts)
             .inspect_err(|error| self.note_damage(error, &info))?;
         let source = Source::File { parts: Box::new(parts), info, checksum: 0, _held: held };
         Ok(OutgoingSnapshot {

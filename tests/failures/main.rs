@@ -11,6 +11,7 @@ mod damaged;
 mod full_disks;
 mod hard_state;
 mod rolling;
+mod snapshot_files;
 mod snapshots;
 mod surroundings;
 mod syncs;

@@ -20,18 +20,23 @@ struct Batch {
     lens: Vec<usize>,
 }
 
-/// Passes the parts of `file` to `accept`, from the first on, until it returns false.
+/// Passes the parts of `file` to `accept`, from the one at `offset` on, until it returns false.
 ///
 /// This only saves time. It ends without a word at anything amiss, and leaves the judging of that
 /// place to a plain read. `file` must take unaligned reads.
-pub fn for_each_part(file: &Handle, mut accept: impl FnMut(&Bytes) -> Result<bool>) -> Result<()> {
+pub fn for_each_part(
+    file: &Handle,
+    offset: u64,
+    mut accept: impl FnMut(&Bytes) -> Result<bool>,
+) -> Result<()> {
     thread::scope(|scope| {
         let ((give_back, empty), (hand_over, full)) = (channel(), channel());
         for _ in 0..BUFFERS {
             let bytes = BytesMut::zeroed(BATCH_LEN + MAX_PART_LEN + LENGTH_LEN);
             _ = give_back.send(Batch { bytes, lens: Vec::new() });
         }
-        _ = thread::Builder::new().spawn_scoped(scope, move || read(file, empty, hand_over));
+        _ = thread::Builder::new()
+            .spawn_scoped(scope, move || read(file, offset, empty, hand_over));
         for Batch { bytes, lens } in full {
             let (bytes, mut start) = (bytes.freeze(), 0);
             for len in &lens {
@@ -47,9 +52,9 @@ pub fn for_each_part(file: &Handle, mut accept: impl FnMut(&Bytes) -> Result<boo
 }
 
 /// Each read takes one part and the length of the next, so no byte has to be moved afterwards.
-fn read(file: &Handle, empty: Receiver<Batch>, full: Sender<Batch>) -> Option<()> {
-    let (mut offset, mut length) = (0, [0; LENGTH_LEN]);
-    file.read_at(&mut length, 0).ok()?;
+fn read(file: &Handle, mut offset: u64, empty: Receiver<Batch>, full: Sender<Batch>) -> Option<()> {
+    let mut length = [0; LENGTH_LEN];
+    file.read_at(&mut length, offset).ok()?;
     let mut next_part = |room: &mut [u8]| {
         let len = part_len(&length).ok()??;
         let room = &mut room[..len + LENGTH_LEN];
