@@ -1,9 +1,11 @@
 //! The crate's one error type.
 
-use std::ops::RangeInclusive;
+use std::any::Any;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::{fmt, io};
+
+use crate::damage::Damage;
 
 /// A result whose error is this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -18,7 +20,21 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     /// The file system failed a call.
     #[error("cannot {action} {path:?}: {cause}")]
-    Io { action: &'static str, path: PathBuf, cause: io::Error },
+    Io {
+        action: &'static str,
+        path: PathBuf,
+        #[source]
+        cause: io::Error,
+    },
+
+    /// The system is out of descriptors, memory or threads. Repeat the call once that has passed.
+    #[error("cannot {action} {path:?} for now: {cause}")]
+    Exhausted {
+        action: &'static str,
+        path: PathBuf,
+        #[source]
+        cause: io::Error,
+    },
 
     /// There is no room for more log or for a snapshot. Compact or free space, then try again.
     #[error("no space left on the disk for {path:?}")]
@@ -27,7 +43,24 @@ pub enum Error {
     /// A write of the log or the state file failed. It is never retried, because the system may
     /// have dropped its data, and the store takes no more writes until it is opened again.
     #[error("the store takes no more writes until it is reopened: {cause}")]
-    Stopped { cause: Arc<Error> },
+    Stopped {
+        #[source]
+        cause: Arc<Error>,
+    },
+
+    /// The store's files were deleted or moved out of its directory while it was open. This is the
+    /// cause of a [`Stopped`](Self::Stopped).
+    #[error("{path:?} was deleted or replaced while the store was open")]
+    Vanished { path: PathBuf },
+
+    /// Code panicked while it worked for the store: the file system's, a waker, a logger, or the
+    /// store's own. This is the cause of a [`Stopped`](Self::Stopped).
+    #[error("a thread panicked while it worked for the store: {message:?}")]
+    Panicked { message: String },
+
+    /// The store has been closed through another handle.
+    #[error("the store is closed")]
+    Closed,
 
     /// Acknowledged data is not as it was written.
     #[error("{0}")]
@@ -50,7 +83,7 @@ pub enum Error {
     Locked { path: PathBuf },
 
     /// A later release wrote the file. It is left untouched.
-    #[error("{path:?} has format version {version}, and this release reads only version 1")]
+    #[error("{path:?} has format version {version}, and this release reads only versions 1 and 2")]
     UnknownVersion { path: PathBuf, version: u32 },
 
     /// The store belongs to another node.
@@ -71,6 +104,11 @@ pub enum Error {
     /// Creation found the group.
     #[error("the store has a group {group} already")]
     GroupExists { group: u64 },
+
+    /// `bootstrap` was given another membership than the group was founded with, or a log that has
+    /// none and is not empty.
+    #[error("cannot bootstrap group {group}: it has begun with another membership")]
+    AlreadyBegun { group: u64 },
 
     /// Entries do not follow each other, or do not follow the log.
     #[error("expected entry {expected} next, and got entry {found}")]
@@ -114,17 +152,33 @@ pub enum Error {
     #[error("the snapshot at index {index} is out of date: the store has reached {reached}")]
     SnapshotOutOfDate { index: u64, reached: u64 },
 
+    /// The group is receiving another snapshot. Try again once that has ended.
+    #[error("another snapshot is being received")]
+    SnapshotBusy,
+
+    /// An earlier write to this snapshot failed, or its reader is gone. Begin another.
+    #[error("the snapshot at index {index} was given up after a failure")]
+    SnapshotAbandoned { index: u64 },
+
     /// A snapshot in transit is cut short, garbled, or not the one announced.
     #[error("bad snapshot stream at byte {offset}: {reason}")]
     BadSnapshotStream { offset: u64, reason: &'static str },
 
     /// The application's own code or stream failed.
     #[error("the application failed: {0}")]
-    Application(io::Error),
+    Application(#[source] io::Error),
 
     /// raft-rs, or another storage, refused a call.
     #[error(transparent)]
     Raft(#[from] raft::Error),
+}
+
+impl Error {
+    pub(crate) fn panicked(payload: &(dyn Any + Send)) -> Self {
+        let text = payload.downcast_ref::<String>().map(String::as_str);
+        let message = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("");
+        Error::Panicked { message: message.into() }
+    }
 }
 
 fn describe(identity: &Option<Identity>) -> String {
@@ -135,7 +189,9 @@ fn describe(identity: &Option<Identity>) -> String {
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
         let kind = match &error {
-            Error::Io { cause, .. } | Error::Application(cause) => cause.kind(),
+            Error::Io { cause, .. }
+            | Error::Exhausted { cause, .. }
+            | Error::Application(cause) => cause.kind(),
             Error::NoSpace { .. } => io::ErrorKind::StorageFull,
             Error::Damaged(_) | Error::BadSnapshotStream { .. } => io::ErrorKind::InvalidData,
             _ => io::ErrorKind::Other,
@@ -157,45 +213,6 @@ impl From<io::Error> for Error {
 impl From<Damage> for Error {
     fn from(damage: Damage) -> Self {
         Error::Damaged(Box::new(damage))
-    }
-}
-
-/// Where a store is damaged, and how.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize))]
-#[non_exhaustive]
-pub struct Damage {
-    /// The file.
-    pub path: PathBuf,
-    /// Where in it the damaged frame, block or chunk begins.
-    pub offset: u64,
-    /// The group affected, if that can be told.
-    pub group: Option<u64>,
-    /// The entries affected, if that can be told. An unknown end is `u64::MAX`.
-    pub entries: Option<RangeInclusive<u64>>,
-    /// What is wrong.
-    pub reason: &'static str,
-}
-
-impl Damage {
-    pub(crate) fn at(path: impl Into<PathBuf>, offset: u64, reason: &'static str) -> Self {
-        Damage { path: path.into(), offset, group: None, entries: None, reason }
-    }
-
-    pub(crate) fn affecting(self, group: u64, entries: RangeInclusive<u64>) -> Self {
-        Damage { group: Some(group), entries: Some(entries), ..self }
-    }
-}
-
-impl fmt::Display for Damage {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?} is damaged at offset {}: {}", self.path, self.offset, self.reason)?;
-        match self.entries.clone().map(RangeInclusive::into_inner) {
-            Some((first, u64::MAX)) => write!(f, "; entries from {first} on")?,
-            Some((first, last)) => write!(f, "; entries {first} to {last}")?,
-            None => {}
-        }
-        self.group.map_or(Ok(()), |group| write!(f, " (group {group})"))
     }
 }
 

@@ -59,6 +59,7 @@
 compile_error!("enable the feature `protobuf-codec` or `prost-codec`, the same as for `raft`");
 
 // Each paragraph of modules uses only those above it.
+mod damage;
 mod error;
 pub mod limits;
 mod stats;
@@ -88,14 +89,16 @@ mod node;
 #[cfg(feature = "testing")]
 pub mod testing;
 
-pub use error::{Damage, Error, Identity, Quarantine, Result};
+pub use damage::{Damage, DamageKind};
+pub use engine::GroupUsage;
+pub use error::{Error, Identity, Quarantine, Result};
 pub use node::{Node, NodeOptions, StateMachine, TransferProgress, Transfers, View};
 pub use options::Options;
 pub use recovery::RecoveryReport;
 pub use snapshot::{SnapshotReader, SnapshotRequest};
-pub use stats::{Distribution, Stats};
+pub use stats::{Distribution, Health, Stats};
 pub use store::{
-    Batch, DiskStorage, GroupUsage, Import, IncomingSnapshot, OutgoingSnapshot, Pending, Restart,
+    Batch, DiskStorage, Import, IncomingSnapshot, OutgoingSnapshot, Pending, Restart,
     SnapshotWriter, Store,
 };
 

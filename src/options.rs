@@ -6,9 +6,12 @@ use std::time::Duration;
 
 use slog::Logger;
 
+use crate::disk::sector_start;
 use crate::error::{Error, Identity, Result};
-use crate::fs::{FileSystem, OsFileSystem, PAGE};
+use crate::fs::{FileSystem, OsFileSystem};
 use crate::limits;
+
+pub(crate) const LEAST_SEGMENT: u64 = 64 << 10;
 
 /// Settings for a store. The defaults are durable and fast, and no setting gives up durability.
 ///
@@ -89,6 +92,9 @@ impl Options {
 
     /// The size of a log file, from 8 KiB to 1 GiB. `None` rolls only by entry count, or at 1 GiB.
     /// Default: 64 MiB.
+    ///
+    /// On a small volume the files are smaller, so that at least eight fit. Anything under 64 KiB
+    /// counts as 64 KiB, because a file's header and index would take most of it.
     pub fn segment_bytes(self, bytes: impl Into<Option<u64>>) -> Self {
         Self { segment_bytes: bytes.into(), ..self }
     }
@@ -177,7 +183,7 @@ impl Options {
 
     /// The size at which a segment rolls.
     pub(crate) fn segment_limit(&self) -> u64 {
-        self.segment_bytes.unwrap_or(limits::SEGMENT_BYTES) / PAGE as u64 * PAGE as u64
+        sector_start(self.segment_bytes.unwrap_or(limits::SEGMENT_BYTES)).max(LEAST_SEGMENT)
     }
 
     pub(crate) fn validate(&self) -> Result<()> {

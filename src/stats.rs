@@ -1,12 +1,27 @@
 //! What a store counts, for `stats()` and for the `metrics` facade.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
+
+use crate::sync::Mutex;
 
 /// A store's figures since it was opened, over all its groups.
 #[derive(Clone, Debug, Default)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct Stats {
+    /// Whether the store works as it should.
+    pub health: Health,
+    /// How often background work has failed. Whatever fails is tried again a second later.
+    pub background_failures: u64,
+    /// The message of the error that stopped the store, or else of the last background failure.
+    pub last_failure: Option<String>,
+    /// How often a read has found damage.
+    pub damaged_reads: u64,
+    /// How often a sector has stayed unreadable, whether or not anything was in it.
+    pub unreadable_sectors: u64,
+    /// The flushes that took longer than [`Options::slow_flush`](crate::Options::slow_flush).
+    pub slow_flushes: u64,
     /// How long each flush took, in microseconds.
     pub flush_micros: Distribution,
     /// How many saves shared each log write.
@@ -23,7 +38,9 @@ pub struct Stats {
     pub cache_misses: u64,
     /// The number of log files, without the few freed ones that are kept for reuse.
     pub segments: u64,
-    /// The size of those files.
+    /// The size of all of the store's files: log, state and snapshots, finished or not.
+    pub disk_bytes: u64,
+    /// The size of all log files, also those that wait to be reused, archived or deleted.
     pub log_bytes: u64,
     /// The part of `log_bytes` that holds entries not yet compacted.
     pub live_bytes: u64,
@@ -37,6 +54,24 @@ pub struct Stats {
     pub snapshot_bytes_sent: u64,
     /// Bytes of snapshots received and verified.
     pub snapshot_bytes_received: u64,
+}
+
+/// Whether a store works as it should. Of several that are true, the last in this list is given.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize), serde(rename_all = "snake_case"))]
+#[non_exhaustive]
+pub enum Health {
+    /// Nothing is known to be wrong.
+    #[default]
+    Healthy,
+    /// Some background work failed when it was last tried, so disk use may grow.
+    Degraded,
+    /// The last write that needed space was refused for lack of it.
+    OutOfSpace,
+    /// A read has found damage since the store was opened.
+    Damaged,
+    /// The store takes no more writes, because one failed or because it is closed.
+    Stopped,
 }
 
 /// A summary of many measurements.
@@ -56,104 +91,90 @@ pub struct Distribution {
     pub max: u64,
 }
 
-/// The live figures behind [`Stats`]. Each has one name, in both places where it is reported.
-#[derive(Debug)]
-pub struct Meters {
-    pub flush_micros: Histogram,
-    pub saves_per_flush: Histogram,
-    pub bytes_per_flush: Histogram,
-    pub bytes_written: Counter,
-    pub bytes_moved: Counter,
-    pub cache_hits: Counter,
-    pub cache_misses: Counter,
-    pub segments: Gauge,
-    pub log_bytes: Gauge,
-    pub live_bytes: Gauge,
-    pub reclaimable_bytes: Gauge,
-    pub snapshots_in_progress: Gauge,
-    pub snapshot_bytes_written: Counter,
-    pub snapshot_bytes_sent: Counter,
-    pub snapshot_bytes_received: Counter,
-}
-
 macro_rules! meters {
-    ($($name:ident: $kind:ident $macro:ident),* $(,)?) => {
+    ($($name:ident: $kind:ident),* $(,)?) => {
+        /// The live figures behind [`Stats`]. Each has one name, in both places where it is reported.
+        #[derive(Debug)]
+        pub struct Meters {
+            $(pub $name: $kind,)*
+            /// [`Health`], by its place in the list, for the facade alone.
+            pub health: Gauge,
+        }
+
         impl Meters {
             /// `store` labels the figures in the `metrics` facade.
-            #[cfg_attr(not(feature = "metrics"), allow(unused_variables))]
             pub fn new(store: &str) -> Self {
-                Meters { $($name: $kind {
-                    value: Default::default(),
-                    #[cfg(feature = "metrics")]
-                    facade: metrics::$macro!(
-                        concat!("raft_disk_", stringify!($name)),
-                        "store" => store.to_owned()
-                    ),
-                }),* }
+                let store = Arc::from(store);
+                Meters {
+                    $($name: $kind::new(concat!("raft_disk_", stringify!($name)), &store),)*
+                    health: Gauge::new("raft_disk_health", &store),
+                }
             }
 
-            pub fn read(&self) -> Stats {
-                Stats { $($name: self.$name.read()),* }
+            pub fn read(&self, health: Health, last_failure: Option<String>) -> Stats {
+                self.health.set(health as u64);
+                Stats { health, last_failure, $($name: self.$name.read()),* }
             }
         }
     };
 }
 
 meters! {
-    flush_micros: Histogram histogram,
-    saves_per_flush: Histogram histogram,
-    bytes_per_flush: Histogram histogram,
-    bytes_written: Counter counter,
-    bytes_moved: Counter counter,
-    cache_hits: Counter counter,
-    cache_misses: Counter counter,
-    segments: Gauge gauge,
-    log_bytes: Gauge gauge,
-    live_bytes: Gauge gauge,
-    reclaimable_bytes: Gauge gauge,
-    snapshots_in_progress: Gauge gauge,
-    snapshot_bytes_written: Counter counter,
-    snapshot_bytes_sent: Counter counter,
-    snapshot_bytes_received: Counter counter,
+    background_failures: Counter,
+    damaged_reads: Counter,
+    unreadable_sectors: Counter,
+    slow_flushes: Counter,
+    flush_micros: Histogram,
+    saves_per_flush: Histogram,
+    bytes_per_flush: Histogram,
+    bytes_written: Counter,
+    bytes_moved: Counter,
+    cache_hits: Counter,
+    cache_misses: Counter,
+    segments: Gauge,
+    disk_bytes: Gauge,
+    log_bytes: Gauge,
+    live_bytes: Gauge,
+    reclaimable_bytes: Gauge,
+    snapshots_in_progress: Gauge,
+    snapshot_bytes_written: Counter,
+    snapshot_bytes_sent: Counter,
+    snapshot_bytes_received: Counter,
 }
 
+/// A figure, and its name in the facade. The recorder is looked up at each change, because it may be
+/// installed after the store has opened.
 #[derive(Debug)]
-pub struct Counter {
-    value: AtomicU64,
+pub struct Meter<T> {
+    value: T,
     #[cfg(feature = "metrics")]
-    facade: metrics::Counter,
+    key: metrics::Key,
 }
+
+#[cfg(feature = "metrics")]
+static SOURCE: metrics::Metadata =
+    metrics::Metadata::new("raft_disk", metrics::Level::INFO, Some("raft_disk"));
+
+impl<T: Default> Meter<T> {
+    #[cfg_attr(not(feature = "metrics"), allow(unused_variables))]
+    fn new(name: &'static str, store: &Arc<str>) -> Self {
+        Meter {
+            value: T::default(),
+            #[cfg(feature = "metrics")]
+            key: metrics::Key::from_parts(name, vec![metrics::Label::new("store", store.clone())]),
+        }
+    }
+}
+
+type Counter = Meter<AtomicU64>;
+type Gauge = Meter<AtomicI64>;
+type Histogram = Meter<Mutex<Buckets>>;
 
 impl Counter {
     pub fn add(&self, amount: u64) {
         self.value.fetch_add(amount, Relaxed);
         #[cfg(feature = "metrics")]
-        self.facade.increment(amount);
-    }
-
-    fn read(&self) -> u64 {
-        self.value.load(Relaxed)
-    }
-}
-
-#[derive(Debug)]
-pub struct Gauge {
-    value: AtomicU64,
-    #[cfg(feature = "metrics")]
-    facade: metrics::Gauge,
-}
-
-impl Gauge {
-    pub fn set(&self, value: u64) {
-        self.value.store(value, Relaxed);
-        #[cfg(feature = "metrics")]
-        self.facade.set(value as f64);
-    }
-
-    pub fn add(&self, amount: i64) {
-        self.value.fetch_add(amount as u64, Relaxed);
-        #[cfg(feature = "metrics")]
-        self.facade.increment(amount as f64);
+        metrics::with_recorder(|it| it.register_counter(&self.key, &SOURCE).increment(amount));
     }
 
     pub fn read(&self) -> u64 {
@@ -161,16 +182,30 @@ impl Gauge {
     }
 }
 
-#[derive(Debug)]
-pub struct Histogram {
-    value: std::sync::Mutex<Buckets>,
-    #[cfg(feature = "metrics")]
-    facade: metrics::Histogram,
+impl Gauge {
+    pub fn set(&self, value: u64) {
+        self.value.store(value as i64, Relaxed);
+        self.publish();
+    }
+
+    pub fn add(&self, amount: i64) {
+        self.value.fetch_add(amount, Relaxed);
+        self.publish();
+    }
+
+    fn publish(&self) {
+        #[cfg(feature = "metrics")]
+        metrics::with_recorder(|it| it.register_gauge(&self.key, &SOURCE).set(self.read() as f64));
+    }
+
+    pub fn read(&self) -> u64 {
+        self.value.load(Relaxed) as u64
+    }
 }
 
 /// Bucket `n` counts the values that have `n` significant bits; the last, all larger ones too.
 #[derive(Clone, Copy, Debug, Default)]
-struct Buckets {
+pub struct Buckets {
     counts: [u64; 32],
     sum: u64,
     max: u64,
@@ -178,16 +213,17 @@ struct Buckets {
 
 impl Histogram {
     pub fn record(&self, value: u64) {
-        let mut buckets = self.value.lock().expect(crate::sync::POISONED);
+        let mut buckets = self.value.lock();
         buckets.counts[(u64::BITS - value.leading_zeros()).min(31) as usize] += 1;
         buckets.sum += value;
         buckets.max = buckets.max.max(value);
+        drop(buckets);
         #[cfg(feature = "metrics")]
-        self.facade.record(value as f64);
+        metrics::with_recorder(|it| it.register_histogram(&self.key, &SOURCE).record(value as f64));
     }
 
     fn read(&self) -> Distribution {
-        let Buckets { counts, sum, max } = *self.value.lock().expect(crate::sync::POISONED);
+        let Buckets { counts, sum, max } = *self.value.lock();
         let count: u64 = counts.iter().sum();
         let percentile = |percent: u64| {
             let mut seen = 0;

@@ -1,14 +1,18 @@
 //! Locks and threads. Under `--cfg shuttle` they are shuttle's, which explores interleavings.
 
+use std::sync::PoisonError;
+use std::time::Duration;
+
 #[cfg(shuttle)]
 use shuttle as runtime;
 #[cfg(not(shuttle))]
 use std as runtime;
 
-pub use runtime::sync::{Condvar, MutexGuard};
+pub use runtime::sync::MutexGuard;
 pub use runtime::thread;
 
-/// A mutex for data that no panic leaves half changed, short of a bug in this crate.
+/// A mutex that outlives a panic of its holder, so that the panic does not spread to every later
+/// call and to `drop`.
 #[derive(Debug, Default)]
 pub struct Mutex<T>(runtime::sync::Mutex<T>);
 
@@ -18,8 +22,46 @@ impl<T> Mutex<T> {
     }
 
     pub fn lock(&self) -> MutexGuard<'_, T> {
-        self.0.lock().expect(POISONED)
+        self.lock_checked().unwrap_or_else(|guard| guard)
+    }
+
+    /// For data that a panic may leave half changed. It is `Err` if there has been one.
+    pub fn lock_checked(&self) -> Result<MutexGuard<'_, T>, MutexGuard<'_, T>> {
+        self.0.lock().map_err(PoisonError::into_inner)
     }
 }
 
-pub const POISONED: &str = "another thread panicked inside raft-disk";
+#[derive(Debug, Default)]
+pub struct RwLock<T>(runtime::sync::RwLock<T>);
+
+impl<T> RwLock<T> {
+    pub fn read(&self) -> runtime::sync::RwLockReadGuard<'_, T> {
+        self.0.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn write(&self) -> runtime::sync::RwLockWriteGuard<'_, T> {
+        self.0.write().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Condvar(runtime::sync::Condvar);
+
+impl Condvar {
+    pub fn wait<'a, T>(
+        &self,
+        guard: MutexGuard<'a, T>,
+        timeout: Option<Duration>,
+    ) -> MutexGuard<'a, T> {
+        match timeout {
+            None => self.0.wait(guard).unwrap_or_else(PoisonError::into_inner),
+            Some(timeout) => {
+                self.0.wait_timeout(guard, timeout).unwrap_or_else(PoisonError::into_inner).0
+            }
+        }
+    }
+
+    pub fn notify_one(&self) {
+        self.0.notify_one();
+    }
+}

@@ -5,15 +5,16 @@ use std::ops::{Deref, DerefMut, Range};
 use bytes::Bytes;
 use memmap2::MmapMut;
 
+use crate::format::snapshot::Output;
 use crate::format::wire::Sink;
-use crate::fs::{PAGE, huge_pages};
+use crate::fs::{SECTOR, huge_pages};
 
 /// A buffer that grows past this moves to huge pages. The device then gets a few long pieces of
 /// memory in place of hundreds of short ones, which saves up to a third of a large write's time.
 const HUGE_FROM: usize = 64 << 10;
 const HUGE_PAGE: usize = 2 << 20;
 
-/// A growable buffer that begins on a page boundary.
+/// A growable buffer that begins at a multiple of the sector size.
 #[derive(Debug, Default)]
 pub struct AlignedBuf {
     memory: Memory,
@@ -30,7 +31,7 @@ enum Memory {
 impl AlignedBuf {
     /// For one use: huge pages cost more to get than they would save.
     pub fn zeroed(len: usize) -> Self {
-        Self::within(Memory::Heap(vec![0; len + PAGE]), PAGE, len)
+        Self::within(Memory::Heap(vec![0; len + SECTOR]), SECTOR, len)
     }
 
     fn within(memory: Memory, alignment: usize, len: usize) -> Self {
@@ -46,17 +47,16 @@ impl AlignedBuf {
     #[inline]
     pub fn reserve(&mut self, more: usize) {
         if self.len() + more > self.capacity() {
-            self.grow((self.len() + more).max(self.capacity() * 3 / 2).next_multiple_of(PAGE));
+            self.grow((self.len() + more).max(self.capacity() * 3 / 2).next_multiple_of(SECTOR));
         }
     }
 
     #[cold]
     fn grow(&mut self, capacity: usize) {
-        let mut grown = if capacity <= HUGE_FROM {
-            Self::within(Memory::Heap(vec![0; capacity + PAGE]), PAGE, 0)
-        } else {
-            let len = capacity.next_multiple_of(HUGE_PAGE) + HUGE_PAGE - PAGE;
-            Self::within(Memory::Huge(huge_pages(len)), HUGE_PAGE, 0)
+        let len = capacity.next_multiple_of(HUGE_PAGE) + HUGE_PAGE - SECTOR;
+        let mut grown = match (capacity > HUGE_FROM).then(|| huge_pages(len)) {
+            Some(Ok(memory)) => Self::within(Memory::Huge(memory), HUGE_PAGE, 0),
+            _ => Self::within(Memory::Heap(vec![0; capacity + SECTOR]), SECTOR, 0),
         };
         grown.put(self);
         *self = grown;
@@ -77,8 +77,8 @@ impl AlignedBuf {
     }
 
     /// Extends the content with zeros to a whole number of sectors.
-    pub fn pad(&mut self, sector: usize) {
-        self.resize(self.len().next_multiple_of(sector));
+    pub fn pad(&mut self) {
+        self.resize(self.len().next_multiple_of(SECTOR));
     }
 
     pub fn into_bytes(self, range: Range<usize>) -> Bytes {
@@ -94,6 +94,12 @@ impl Sink for AlignedBuf {
     #[inline]
     fn put(&mut self, bytes: &[u8]) {
         self.advance(bytes.len()).copy_from_slice(bytes);
+    }
+}
+
+impl Output for AlignedBuf {
+    fn grow_by(&mut self, len: usize) -> &mut [u8] {
+        self.advance(len)
     }
 }
 

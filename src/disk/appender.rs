@@ -1,20 +1,20 @@
 //! Writing a file from front to back in bounded memory.
 
-use super::{AlignedBuf, Handle};
+use super::{AlignedBuf, Handle, sector_start};
 use crate::error::Result;
 use crate::format::wire::Sink;
-use crate::fs::PAGE;
+use crate::fs::SECTOR;
 
 /// Short enough that a log write which meets one on the device does not wait long.
 const WRITE_LEN: usize = 512 << 10;
 
 /// No more than this is ever unsynced, so that no sync is long enough to stall the log.
-pub const SYNC_INTERVAL: u64 = 16 << 20;
+const SYNC_INTERVAL: u64 = 16 << 20;
 
 #[derive(Debug)]
 pub struct Appender {
     file: Handle,
-    /// What follows `start`, which is on a page boundary.
+    /// What follows `start`, which is on a sector boundary.
     buf: AlignedBuf,
     start: u64,
     synced: u64,
@@ -23,9 +23,10 @@ pub struct Appender {
 impl Appender {
     /// Goes on after the first `len` bytes of a file, which are durable.
     pub fn new(file: Handle, len: u64) -> Result<Self> {
-        let start = len / PAGE as u64 * PAGE as u64;
+        let start = sector_start(len);
         let mut buf = AlignedBuf::default();
         buf.put(&file.read(start..len)?);
+        file.ensure_readable(start..len)?;
         Ok(Appender { file, buf, start, synced: start })
     }
 
@@ -35,8 +36,8 @@ impl Appender {
         if self.buf.len() < WRITE_LEN {
             return Ok(());
         }
-        let pages = self.buf.len() / PAGE * PAGE;
-        for piece in self.buf[..pages].chunks(WRITE_LEN + WRITE_LEN / 2) {
+        let whole = self.buf.len() / SECTOR * SECTOR;
+        for piece in self.buf[..whole].chunks(WRITE_LEN + WRITE_LEN / 2) {
             if self.start + piece.len() as u64 > self.synced + SYNC_INTERVAL - 2 * WRITE_LEN as u64
             {
                 self.file.sync()?;
@@ -45,8 +46,8 @@ impl Appender {
             self.file.write_at(piece, self.start)?;
             self.start += piece.len() as u64;
         }
-        self.buf.copy_within(pages.., 0);
-        self.buf.resize(self.buf.len() - pages);
+        self.buf.copy_within(whole.., 0);
+        self.buf.resize(self.buf.len() - whole);
         Ok(())
     }
 
@@ -61,10 +62,15 @@ impl Appender {
         })
     }
 
+    /// Appends zeros up to the end of a sector.
+    pub fn pad(&mut self) {
+        self.buf.pad();
+    }
+
     /// Ends the file exactly here, and makes it durable.
     pub fn finish(mut self) -> Result<()> {
         let len = self.start + self.buf.len() as u64;
-        self.buf.pad(self.file.sector());
+        self.buf.pad();
         if !self.buf.is_empty() {
             self.file.write_at(&self.buf, self.start)?;
         }

@@ -1,114 +1,205 @@
-//! A store's directory and its open files.
+//! A store's directory. It is opened once, so the store stays with it wherever it is moved.
 
 use std::ffi::OsString;
+use std::fmt::Debug;
 use std::io::{self, ErrorKind};
-use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
-use bytes::Bytes;
-
-use super::{AlignedBuf, Name};
-use crate::error::{Damage, Error, Result};
-use crate::format::header::{self, Header, Kind};
-use crate::format::wire::Sink;
-use crate::format::{Decoded, Malformed, VERSION};
-use crate::fs::{Access, File, FileSystem, Lock, Mode, PAGE};
+use super::{Handle, Name, Usage};
+use crate::damage::{Damage, DamageKind};
+use crate::error::{Error, Result};
+use crate::fs::{Access, Directory, FileSystem, Lock, Metadata, Mode, Owner};
 use crate::stats::Meters;
+use crate::sync::RwLock;
 
-/// Long reads and writes go in pieces of this size.
-const PIECE: u64 = 1 << 20;
-
-fn failed(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Error {
-    move |cause| match cause.kind() {
-        ErrorKind::StorageFull | ErrorKind::QuotaExceeded => Error::NoSpace { path: path.into() },
-        _ => Error::Io { action, path: path.into(), cause },
-    }
-}
-
-fn failed_at(action: &'static str, path: &Path, offset: u64) -> impl FnOnce(io::Error) -> Error {
-    move |cause| {
-        failed(action, path)(io::Error::new(cause.kind(), format!("at offset {offset}: {cause}")))
-    }
-}
-
-impl Error {
-    pub(crate) fn is_io(&self, kind: ErrorKind) -> bool {
-        matches!(self, Error::Io { cause, .. } if cause.kind() == kind)
-    }
+/// Something that holds disk space which it can do without.
+pub trait Reclaim: Debug + Send + Sync {
+    fn reclaim(&self);
 }
 
 #[derive(Clone, Debug)]
 pub struct Dir {
+    shared: Arc<Shared>,
+    /// Who gets the files that root creates.
+    owner: Option<Owner>,
+    /// Asked for space before a call fails for lack of it.
+    reclaim: Option<Weak<dyn Reclaim>>,
+}
+
+#[derive(Debug)]
+struct Shared {
     fs: Arc<dyn FileSystem>,
-    /// Absolute, so that the process may change its working directory.
-    path: Arc<Path>,
-    pub meters: Arc<Meters>,
+    handle: Box<dyn Directory>,
+    /// Where it was when it was opened. This serves only to name it to people.
+    path: PathBuf,
+    meters: Meters,
+    usage: Usage,
+    /// Each call holds this for reading, so that none is under way once it is set.
+    is_closed: RwLock<bool>,
+}
+
+pub fn absolute(path: &Path) -> Result<PathBuf> {
+    std::path::absolute(path).map_err(|cause| Error::io("resolve", path, cause))
 }
 
 impl Dir {
-    pub fn new(fs: Arc<dyn FileSystem>, path: &Path) -> Result<Self> {
-        let path = std::path::absolute(path).map_err(failed("resolve", path))?;
-        let meters = Arc::new(Meters::new(&path.to_string_lossy()));
-        Ok(Dir { fs, path: path.into(), meters })
+    /// Opens a directory that exists.
+    pub fn new(fs: &Arc<dyn FileSystem>, path: &Path) -> Result<Self> {
+        let path = absolute(path)?;
+        let handle = fs.open_dir(&path).map_err(|cause| {
+            let is_ours = path.file_name().and_then(Name::parse).is_some();
+            let reason = match cause.kind() {
+                ErrorKind::NotFound => "the directory does not exist",
+                ErrorKind::NotADirectory if is_ours => {
+                    "this is one of its files; give the directory"
+                }
+                ErrorKind::NotADirectory => "this is not a directory",
+                _ => return Error::io("open", &path, cause),
+            };
+            Error::NoStore { path: path.clone(), reason }
+        })?;
+        Ok(Dir::of(fs, handle, path, None))
     }
 
-    /// Another directory on the same [`FileSystem`].
-    pub fn other(&self, path: &Path) -> Result<Self> {
-        let path = std::path::absolute(path).map_err(failed("resolve", path))?;
-        Ok(Dir { path: path.into(), ..self.clone() })
+    fn of(
+        fs: &Arc<dyn FileSystem>,
+        handle: Box<dyn Directory>,
+        path: PathBuf,
+        owner: Option<Owner>,
+    ) -> Self {
+        let (meters, usage) = (Meters::new(&path.to_string_lossy()), Usage::default());
+        let shared =
+            Shared { fs: fs.clone(), handle, path, meters, usage, is_closed: RwLock::default() };
+        Dir { shared: Arc::new(shared), owner, reclaim: None }
+    }
+
+    /// Opens a directory, which is created first if need be, durably and with any missing parent.
+    pub fn establish(fs: &Arc<dyn FileSystem>, path: &Path, owner: Option<Owner>) -> Result<Self> {
+        let path = absolute(path)?;
+        let Some((parent, name)) = path.parent().zip(path.file_name()) else {
+            return Dir::new(fs, &path);
+        };
+        let dir = match Dir::new(fs, &path) {
+            Err(Error::NoStore { .. }) => {
+                return Dir::establish(fs, parent, owner)?.subdirectory(name.as_ref(), owner);
+            }
+            opened => opened?,
+        };
+        // An earlier attempt may have died before it synced. A parent that cannot be synced at all
+        // was not written by one.
+        match Dir::new(fs, parent).and_then(|parent| parent.sync()) {
+            Err(Error::Io { cause, .. }) if is_not_ours_to_sync(&cause) => {}
+            synced => synced?,
+        }
+        Ok(dir)
+    }
+
+    /// Opens a directory within this one, which is created first if need be, durably.
+    pub fn subdirectory(&self, name: &Path, owner: Option<Owner>) -> Result<Self> {
+        let (Shared { fs, handle, .. }, path) = (&*self.shared, self.path().join(name));
+        match handle.create_dir(name, owner) {
+            Err(cause) if cause.kind() == ErrorKind::AlreadyExists => return Dir::new(fs, &path),
+            created => created.map_err(|cause| Error::io("create", &path, cause))?,
+        }
+        self.sync()?;
+        let handle = handle.open_dir(name).map_err(|cause| Error::io("open", &path, cause))?;
+        Ok(Dir::of(fs, handle, path, owner))
+    }
+
+    /// Opens or creates another directory for copies of this one's files. They get the owner of that
+    /// directory, unless it is root, and otherwise the owner of the originals.
+    pub fn establish_other(&self, path: &Path) -> Result<Self> {
+        let dir = Dir::establish(&self.shared.fs, path, self.owner)?;
+        let found = dir.call("measure", None, |dir| dir.metadata("."))?.owner;
+        let owner = found.filter(|owner| owner.user != 0).or(self.owner);
+        Ok(Dir { owner, reclaim: self.reclaim.clone(), ..dir })
+    }
+
+    /// Has new files belong to whoever the store's files belong to.
+    pub fn keeping_owner(self) -> Result<Self> {
+        let mut files = self.list()?.0.into_iter().map(|name| self.metadata(name));
+        let first = files.find_map(Result::transpose).transpose()?;
+        Ok(Dir { owner: first.and_then(|file| file.owner), ..self })
+    }
+
+    /// The same directory, for files that matter more than the space which `holder` keeps in hand.
+    pub fn reclaiming_from(&self, holder: Weak<dyn Reclaim>) -> Self {
+        Dir { reclaim: Some(holder), ..self.clone() }
+    }
+
+    /// Makes every later call fail, because the lock is given up. Open files can still be read.
+    pub fn close(&self) {
+        *self.shared.is_closed.write() = true;
     }
 
     pub fn path(&self) -> &Path {
-        &self.path
+        &self.shared.path
     }
 
     pub fn path_of(&self, name: Name) -> PathBuf {
-        self.path.join(name.to_string())
+        self.path().join(name.to_string())
+    }
+
+    pub fn is_same(&self, other: &Dir) -> bool {
+        Arc::ptr_eq(&self.shared, &other.shared)
+    }
+
+    pub fn owner(&self) -> Option<Owner> {
+        self.owner
+    }
+
+    pub fn meters(&self) -> &Meters {
+        &self.shared.meters
+    }
+
+    pub fn usage(&self) -> &Usage {
+        &self.shared.usage
     }
 
     pub fn random(&self) -> u64 {
-        self.fs.random()
+        self.shared.fs.random()
     }
 
-    /// Creates the directory and any missing parent, durably.
-    pub fn establish(&self) -> Result<()> {
-        let levels: Vec<&Path> = self.path.ancestors().collect();
-        for pair in levels.windows(2).rev() {
-            let (dir, parent) = (pair[0], pair[1]);
-            match self.fs.create_dir(dir) {
-                Ok(()) => self.fs.sync_dir(parent).map_err(failed("sync", parent))?,
-                Err(error) if error.kind() != ErrorKind::AlreadyExists => {
-                    return Err(failed("create", dir)(error));
-                }
-                // An earlier attempt may have died before this sync. A parent that cannot be
-                // synced at all was not written by one.
-                Err(_) => match self.fs.sync_dir(parent).map_err(|error| (error.kind(), error)) {
-                    Ok(())
-                    | Err((
-                        ErrorKind::PermissionDenied
-                        | ErrorKind::ReadOnlyFilesystem
-                        | ErrorKind::InvalidInput,
-                        _,
-                    )) => {}
-                    Err((_, error)) => return Err(failed("sync", parent)(error)),
-                },
-            }
+    /// Makes one call to the system, about a file or else about the directory itself.
+    pub(super) fn call<T>(
+        &self,
+        action: &'static str,
+        about: Option<Name>,
+        call: impl FnOnce(&dyn Directory) -> io::Result<T>,
+    ) -> Result<T> {
+        let is_closed = self.shared.is_closed.read();
+        if *is_closed {
+            return Err(Error::Closed);
         }
-        Ok(())
+        call(&*self.shared.handle).map_err(|cause| match about {
+            Some(name) => Error::io(action, &self.path_of(name), cause),
+            None => Error::io(action, self.path(), cause),
+        })
+    }
+
+    /// Makes a call that needs free space, and can be repeated if it finds none.
+    pub(super) fn with_space<T>(&self, mut call: impl FnMut() -> Result<T>) -> Result<T> {
+        let result = call();
+        if let Err(Error::NoSpace { .. }) = result
+            && let Some(holder) = self.reclaim.as_ref().and_then(Weak::upgrade)
+        {
+            holder.reclaim();
+            return call();
+        }
+        result
     }
 
     pub fn lock(&self, access: Access) -> Result<Lock> {
-        self.fs.lock(&self.path, access).map_err(|error| match error.kind() {
-            ErrorKind::WouldBlock => Error::Locked { path: self.path().into() },
-            _ => self.unusable("lock", error),
+        self.call("lock", None, |dir| dir.lock(access)).map_err(|error| {
+            let is_held = error.is_io(ErrorKind::WouldBlock);
+            if is_held { Error::Locked { path: self.path().into() } } else { error }
         })
     }
 
     /// The store's own names, sorted, and all others.
     pub fn list(&self) -> Result<(Vec<Name>, Vec<OsString>)> {
-        let mut others = self.fs.list(&self.path).map_err(|error| self.unusable("list", error))?;
-        let mut names = Vec::new();
+        let (mut names, mut others) = (Vec::new(), self.call("list", None, |dir| dir.list())?);
         others.retain(|text| Name::parse(text).map(|name| names.push(name)).is_none());
         names.sort();
         Ok((names, others))
@@ -128,164 +219,71 @@ impl Dir {
         }
     }
 
-    fn unusable(&self, action: &'static str, error: io::Error) -> Error {
-        let is_ours = self.path.file_name().and_then(Name::parse).is_some();
-        let reason = match error.kind() {
-            ErrorKind::NotFound => "the directory does not exist",
-            ErrorKind::NotADirectory if is_ours => "this is one of its files; give the directory",
-            ErrorKind::NotADirectory => "this is not a directory",
-            _ => return failed(action, &self.path)(error),
-        };
-        Error::NoStore { path: self.path().into(), reason }
+    /// `None` unless the name is that of a regular file.
+    pub fn metadata(&self, name: Name) -> Result<Option<Metadata>> {
+        match self.call("measure", Some(name), |dir| dir.metadata(&name.to_string())) {
+            Err(error) if error.is_io(ErrorKind::NotFound) => Ok(None),
+            found => Ok(Some(found?).filter(|found| found.is_file)),
+        }
+    }
+
+    pub fn free_bytes(&self) -> Result<u64> {
+        self.call("measure", None, |dir| dir.free_bytes())
     }
 
     pub fn create(&self, name: Name, mode: Mode) -> Result<Handle> {
-        let path = self.path_of(name);
-        self.fs.create(&path).map_err(failed("create", &path))?;
+        let text = name.to_string();
+        self.with_space(|| self.call("create", Some(name), |dir| dir.create(&text, self.owner)))?;
         self.open(name, mode)
     }
 
     pub fn open(&self, name: Name, mode: Mode) -> Result<Handle> {
-        let path = self.path_of(name);
-        let file = self.fs.open(&path, mode).map_err(failed("open", &path))?;
-        Ok(Handle { file, path, meters: self.meters.clone() })
+        Handle::open(self, name, mode)
     }
 
     /// Opens a file that the state file says is there.
     pub fn open_required(&self, name: Name, mode: Mode) -> Result<Handle> {
-        self.open(name, mode).map_err(|error| match error.is_io(ErrorKind::NotFound) {
-            true => Damage::at(self.path_of(name), 0, "the file is missing").into(),
-            false => error,
-        })
+        match self.open(name, mode) {
+            Err(error) if error.is_io(ErrorKind::NotFound) => {
+                Err(Damage::missing(self.path_of(name)).into())
+            }
+            Err(Error::Io { .. }) if self.metadata(name)?.is_none() => {
+                let reason = "something other than a file has its name";
+                Err(Damage::new(DamageKind::Missing, self.path_of(name), 0, reason).into())
+            }
+            opened => opened,
+        }
     }
 
     pub fn rename(&self, from: Name, to_dir: &Dir, to: Name) -> Result<()> {
-        let from = self.path_of(from);
-        self.fs.rename(&from, &to_dir.path_of(to)).map_err(failed("rename", &from))
+        let (old, target, new) = (from.to_string(), &*to_dir.shared.handle, to.to_string());
+        self.with_space(|| self.call("rename", Some(from), |dir| dir.rename(&old, target, &new)))?;
+        self.usage().moved(from, self.is_same(to_dir).then_some(to));
+        Ok(())
+    }
+
+    /// Gives a file the same name in another directory too.
+    pub fn link(&self, name: Name, to_dir: &Dir) -> Result<()> {
+        let text = name.to_string();
+        self.call("link", Some(name), |dir| dir.link(&text, &*to_dir.shared.handle, &text))
     }
 
     /// Removes a file if it is there.
     pub fn remove(&self, name: Name) -> Result<()> {
-        let path = self.path_of(name);
-        match self.fs.remove(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-            result => result.map_err(failed("remove", &path)),
+        match self.call("remove", Some(name), |dir| dir.remove(&name.to_string())) {
+            Err(error) if error.is_io(ErrorKind::NotFound) => {}
+            removed => removed?,
         }
-    }
-
-    pub fn sync(&self) -> Result<()> {
-        self.fs.sync_dir(&self.path).map_err(failed("sync", &self.path))
-    }
-}
-
-#[derive(Debug)]
-pub struct Handle {
-    file: Box<dyn File>,
-    path: PathBuf,
-    meters: Arc<Meters>,
-}
-
-impl Handle {
-    pub fn damage(&self, offset: u64, Malformed(reason): Malformed) -> Damage {
-        Damage::at(&self.path, offset, reason)
-    }
-
-    pub fn sector(&self) -> usize {
-        self.file.sector()
-    }
-
-    pub fn size(&self) -> Result<u64> {
-        self.file.size().map_err(failed("measure", &self.path))
-    }
-
-    pub fn sync(&self) -> Result<()> {
-        self.file.sync().map_err(failed("sync", &self.path))
-    }
-
-    pub fn truncate(&self, len: u64) -> Result<()> {
-        self.file.truncate(len).map_err(failed("truncate", &self.path))
-    }
-
-    /// `buf` and `offset` are aligned.
-    pub fn read_at(&self, buf: &mut [u8], offset: u64) -> Result<usize> {
-        self.file.read_at(buf, offset).map_err(failed_at("read", &self.path, offset))
-    }
-
-    /// `buf` and `offset` are aligned.
-    pub fn write_at(&self, buf: &[u8], offset: u64) -> Result<()> {
-        self.meters.bytes_written.add(buf.len() as u64);
-        self.file.write_at(buf, offset).map_err(failed_at("write", &self.path, offset))
-    }
-
-    /// As much of any range as the file has.
-    pub fn read(&self, range: Range<u64>) -> Result<Bytes> {
-        // A forged length must not become an allocation.
-        let is_long = range.end - range.start > 4 * PIECE;
-        let end = if is_long { range.end.min(self.size()?.max(range.start)) } else { range.end };
-        let (start, buf, filled) = self.read_sectors(range.start..end)?;
-        let within = |offset: u64| filled.min((offset - start) as usize);
-        Ok(buf.into_bytes(within(range.start)..within(end)))
-    }
-
-    /// The sectors around `range`: their offset, their bytes, and how many of those the file had.
-    fn read_sectors(&self, range: Range<u64>) -> Result<(u64, AlignedBuf, usize)> {
-        let sector = self.sector() as u64;
-        let start = range.start / sector * sector;
-        let mut buf = AlignedBuf::zeroed((range.end.next_multiple_of(sector) - start) as usize);
-        let filled = if buf.is_empty() { 0 } else { self.read_at(&mut buf, start)? };
-        Ok((start, buf, filled))
-    }
-
-    /// Writes `bytes` at any offset, and zeros to their last sector's end.
-    pub fn write(&self, bytes: &[u8], offset: u64) -> Result<()> {
-        let (start, mut buf, _) = self.read_sectors(offset..offset)?;
-        buf.resize((offset - start) as usize);
-        buf.put(bytes);
-        buf.pad(self.sector());
-        self.write_at(&buf, start)
-    }
-
-    /// Writes a range again, unchanged. After a failed sync the system may serve bytes that never
-    /// reached the disk, and no later sync writes them.
-    pub fn rewrite(&self, range: Range<u64>) -> Result<()> {
-        for offset in range.clone().step_by(PIECE as usize) {
-            let (start, buf, _) = self.read_sectors(offset..range.end.min(offset + PIECE))?;
-            self.write_at(&buf, start)?;
-        }
+        self.usage().moved(name, None);
         Ok(())
     }
 
-    /// Extends the file from `range.start` to `range.end`, both on page boundaries. Writing zeros
-    /// costs now and makes later writes cheaper; otherwise the blocks are only reserved.
-    pub fn grow(&self, range: Range<u64>, write_zeros: bool) -> Result<()> {
-        let size = self.size()?;
-        let zero = || {
-            let mut zeros = AlignedBuf::default();
-            zeros.resize((range.end - range.start).min(PIECE) as usize);
-            range.clone().step_by(PIECE as usize).try_for_each(|offset| {
-                self.write_at(&zeros[..(range.end - offset).min(PIECE) as usize], offset)
-            })
-        };
-        debug_assert!(range.start.is_multiple_of(PAGE as u64));
-        let result = match (!write_zeros).then(|| self.file.allocate(range.end)) {
-            None => zero(),
-            Some(Err(error)) if error.kind() == ErrorKind::Unsupported => zero(),
-            Some(result) => result.map_err(failed("extend", &self.path)),
-        };
-        if let Err(Error::NoSpace { .. }) = result {
-            // Half an extension would keep the last free blocks from whoever needs them.
-            let _ = self.truncate(size);
-        }
-        result
+    pub fn sync(&self) -> Result<()> {
+        self.call("sync", None, |dir| dir.sync())
     }
+}
 
-    /// The file's header. One of an unknown version is an error; a damaged one, a finding.
-    pub fn header(&self, kind: Kind) -> Result<Decoded<Header>> {
-        match Header::decode(kind, &self.read(0..header::LEN as u64)?) {
-            Ok(Header { version, .. }) if version != VERSION => {
-                Err(Error::UnknownVersion { path: self.path.clone(), version })
-            }
-            decoded => Ok(decoded),
-        }
-    }
+fn is_not_ours_to_sync(error: &io::Error) -> bool {
+    use ErrorKind::{InvalidInput, PermissionDenied, ReadOnlyFilesystem};
+    matches!(error.kind(), PermissionDenied | ReadOnlyFilesystem | InvalidInput)
 }

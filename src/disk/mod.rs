@@ -3,13 +3,31 @@
 mod aligned;
 mod appender;
 mod dir;
+mod failure;
+mod handle;
 mod name;
 mod scanner;
+mod usage;
 mod window;
 
 pub use aligned::AlignedBuf;
-pub use appender::{Appender, SYNC_INTERVAL};
-pub use dir::{Dir, Handle};
+pub use appender::Appender;
+pub use dir::{Dir, Reclaim, absolute};
+pub use failure::outlast_shortage;
+pub use handle::Handle;
 pub use name::{Name, SnapshotName, Stage};
-pub use scanner::{Found, Scanner};
+pub use scanner::{Break, Found, Scanner, Stop, Trace};
+pub use usage::Usage;
 pub use window::Window;
+
+pub const SECTOR_LEN: u64 = crate::fs::SECTOR as u64;
+
+/// Where the sector begins that holds `offset`.
+pub fn sector_start(offset: u64) -> u64 {
+    offset - offset % SECTOR_LEN
+}
+
+/// The length of the sectors that `len` bytes fill.
+pub fn whole_sectors(len: u64) -> u64 {
+    len.next_multiple_of(SECTOR_LEN)
+}

@@ -3,19 +3,19 @@
 use std::ffi::OsStr;
 use std::fmt;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Name {
     /// Copy 0 or 1 of the state file.
     State(usize),
     /// The first copy of a store that is being created.
     NewState,
     Segment(u64),
-    /// A segment on its way into an archive on another file system.
+    /// A copy of a segment that is not yet whole.
     NewSegment(u64),
     Snapshot(SnapshotName, Stage),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SnapshotName {
     pub group: u64,
     pub index: u64,
@@ -23,7 +23,7 @@ pub struct SnapshotName {
     pub file: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Stage {
     /// A state machine is writing it.
     Writing,

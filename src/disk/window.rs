@@ -1,8 +1,8 @@
 //! Reading a file from front to back in bounded memory.
 
-use super::{AlignedBuf, Handle};
+use super::{AlignedBuf, Handle, sector_start};
 use crate::error::Result;
-use crate::fs::PAGE;
+use crate::fs::SECTOR;
 
 /// The first read is small, for files that turn out to hold little. Each next one is larger.
 const FIRST_READ: usize = 8 << 10;
@@ -13,7 +13,7 @@ const LARGEST_READ: usize = 2 << 20;
 pub struct Window {
     pub file: Handle,
     buf: AlignedBuf,
-    /// The offset of `buf`, on a page boundary.
+    /// The offset of `buf`, on a sector boundary.
     start: u64,
     filled: usize,
     at_end: bool,
@@ -36,14 +36,14 @@ impl Window {
     }
 
     fn move_to(&mut self, offset: u64, len: usize) -> Result<()> {
-        let start = offset / PAGE as u64 * PAGE as u64;
+        let start = sector_start(offset);
         let mut kept = 0;
         if !self.at_end && (self.start..self.start + self.filled as u64).contains(&start) {
             let overlap = (start - self.start) as usize..self.filled;
             kept = overlap.len();
             self.buf.copy_within(overlap, 0);
         }
-        let needed = ((offset - start) as usize + len).next_multiple_of(PAGE);
+        let needed = ((offset - start) as usize + len).next_multiple_of(SECTOR);
         let size = (4 * self.buf.len()).clamp(FIRST_READ, LARGEST_READ).max(needed);
         self.buf.resize(size);
         (self.start, self.filled, self.at_end) = (start, kept, false);

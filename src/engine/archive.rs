@@ -1,35 +1,39 @@
 //! Moving a freed segment to the archive.
 
 use std::io::ErrorKind;
+use std::path::Path;
 
-use crate::disk::{Appender, Dir, Found, Name, Scanner};
+use crate::disk::{Appender, Dir, Found, Name, Scanner, Trace};
 use crate::error::{Error, Result};
-use crate::format::frame::HEADER_LEN;
-use crate::format::header::{FIRST_FRAME, Header, Kind};
+use crate::format::frame::{FrameHeader, HEADER_LEN, Salt};
+use crate::format::header::{FIRST_FRAME, Kind};
 use crate::fs::Mode;
 
 /// The archived file is the header, the frames and the end mark. Without the index and what an
 /// earlier life left after it, it describes itself and holds nothing stale.
-pub fn put(dir: &Dir, archive: &Dir, number: u64) -> Result<()> {
+pub fn put(dir: &Dir, archive: &Path, number: u64) -> Result<()> {
     let name = Name::Segment(number);
-    let Some(header) = header(dir, number)? else { return dir.remove(name) };
-    let mut scanner = Scanner::new(dir.open(name, Mode::Write)?, header.salt);
-    let stop = loop {
-        match scanner.next(|_, _| ())? {
+    let Some(salt) = salt_of(dir, number)? else { return dir.remove(name) };
+    let mut scanner = Scanner::new(dir.open(name, Mode::Write)?, salt, None);
+    let end = loop {
+        match scanner.next(|_, _| Ok(()))? {
             Found::Frame { .. } => {}
-            stop => break stop,
+            Found::Stop(stop) if stop.trace == Trace::EndMark => break Some(stop.damage.offset),
+            // A damaged file is kept whole, for whatever can still be read from it.
+            Found::Stop(_) | Found::Break(_) => break None,
         }
     };
-    // A damaged file is kept whole, for whatever can still be read from it.
-    if stop == Found::EndMark {
-        if scanner.offset == FIRST_FRAME {
-            return dir.remove(name);
+    match end {
+        Some(FIRST_FRAME) => return dir.remove(name),
+        Some(end) => {
+            scanner.file().truncate(end + HEADER_LEN as u64)?;
+            scanner.file().sync()?;
         }
-        scanner.file().truncate(scanner.offset + HEADER_LEN as u64)?;
-        scanner.file().sync()?;
+        None => {}
     }
-    archive.establish()?;
-    if self::header(archive, number)?.is_some_and(|other| other != header) {
+    // By its path, each time: the operator may move it away or delete it.
+    let archive = &dir.establish_other(archive)?;
+    if salt_of(archive, number)?.is_some_and(|other| other != salt) {
         return Err(Error::NotEmpty { path: archive.path_of(name) });
     }
     match dir.rename(name, archive, name) {
@@ -48,9 +52,16 @@ pub fn put(dir: &Dir, archive: &Dir, number: u64) -> Result<()> {
 }
 
 /// `None` if there is no such file, or it never became that segment.
-fn header(dir: &Dir, number: u64) -> Result<Option<Header>> {
-    match dir.open(Name::Segment(number), Mode::ReadDirect) {
-        Err(error) if error.is_io(ErrorKind::NotFound) => Ok(None),
-        file => Ok(file?.header(Kind::Segment)?.ok().filter(|header| header.number == number)),
+fn salt_of(dir: &Dir, number: u64) -> Result<Option<Salt>> {
+    let file = match dir.open_required(Name::Segment(number), Mode::ReadDirect) {
+        Err(Error::Damaged(_)) => return Ok(None),
+        file => file?,
+    };
+    if let Ok(header) = file.header(Kind::Segment)? {
+        return Ok((header.number == number).then_some(header.salt));
     }
+    // A frame begins with the salt too, so a damaged header does not cost the file.
+    let first = file.read(FIRST_FRAME..FIRST_FRAME + HEADER_LEN as u64)?;
+    let salt = first.first_chunk().map(|salt| Salt(u64::from_le_bytes(*salt)));
+    Ok(salt.filter(|&salt| FrameHeader::find(salt, FIRST_FRAME, &first).is_some()))
 }

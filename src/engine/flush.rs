@@ -4,10 +4,10 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::task::{Poll, Waker};
 use std::time::Instant;
 
-use slog::{error, warn};
+use slog::warn;
 
 use super::{Core, Engine};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::format::frame;
 use crate::format::record::Record;
 use crate::log::{Batch, Frame, Ticket, Waiter};
@@ -24,7 +24,7 @@ impl Engine {
     pub fn wait(&self, ticket: Ticket) -> Result<()> {
         let mut yields = 0;
         while self.durable.load(Acquire) < ticket {
-            let mut core = self.core.lock();
+            let mut core = self.core();
             if core.queue.durable >= ticket {
                 break;
             }
@@ -46,7 +46,7 @@ impl Engine {
 
     /// Returns once all that has been accepted is durable.
     pub fn flush(&self) -> Result<()> {
-        let newest = self.core.lock().queue.newest;
+        let newest = self.core().queue.newest;
         self.wait(newest)
     }
 
@@ -54,7 +54,7 @@ impl Engine {
         if self.durable.load(Acquire) >= ticket {
             return Poll::Ready(Ok(()));
         }
-        let mut core = self.core.lock();
+        let mut core = self.core();
         if core.queue.durable >= ticket {
             return Poll::Ready(Ok(()));
         }
@@ -67,14 +67,14 @@ impl Engine {
 
     /// Has batch `ticket` written even if nobody waits for it.
     pub fn leave(&self, ticket: Ticket) {
-        let needs_writer = self.core.lock().queue.leave(ticket);
+        let needs_writer = self.core().queue.leave(ticket);
         if needs_writer {
             self.flusher.wake(self);
         }
     }
 
     pub(super) fn flush_unattended(&self) -> bool {
-        let mut core = self.core.lock();
+        let mut core = self.core();
         let batch = core.queue.is_unattended().then(|| core.queue.begin()).flatten();
         batch.map(|batch| self.write_batch(core, batch)).is_some()
     }
@@ -83,14 +83,15 @@ impl Engine {
         let durable_frame = core.queue.durable_frame;
         drop(core);
         let started = Instant::now();
-        if let Err(cause) = self.write_out(&mut batch, durable_frame) {
-            self.stop(cause);
-            return;
+        match self.guarded(|| self.write_out(&mut batch, durable_frame)) {
+            Ok(Ok(())) => {}
+            Ok(Err(cause)) => return drop(self.stop(cause)),
+            Err(_) => return,
         }
         let (took, saves) = (started.elapsed(), batch.saves);
         let bytes = batch.frame.as_ref().map(|frame| frame.buf.len() as u64);
 
-        let mut core = self.core.lock();
+        let mut core = self.core();
         if let Some(bytes) = bytes {
             core.tail.frame_bytes = (7 * core.tail.frame_bytes + bytes) / 8;
         }
@@ -98,24 +99,25 @@ impl Engine {
         core.cache.evict(batch.ticket);
         let waiters = core.queue.finish(batch);
         let needs_writer = core.queue.is_unattended();
-        let frees_files = core.trash.iter().any(|trash| trash.after == core.queue.durable);
+        let frees_files = core.garbage.newest() == core.queue.durable;
         drop(core);
 
-        waiters.into_iter().for_each(Waiter::wake);
+        self.wake_all(waiters);
         if needs_writer {
             // Doing it here instead could go on for as long as others keep submitting.
-            let _ = self.flusher.try_wake(self);
+            self.flusher.wake(self);
         }
         if frees_files {
-            self.keeper.wake(self);
+            self.maintainer.wake(self);
         }
-        let meters = &self.dir.meters;
+        let meters = self.dir.meters();
         meters.flush_micros.record(took.as_micros() as u64);
         if let Some(bytes) = bytes {
             meters.bytes_per_flush.record(bytes);
             meters.saves_per_flush.record(saves);
         }
         if took >= self.options.slow_flush {
+            meters.slow_flushes.add(1);
             warn!(self.options.logger, "slow flush"; "took" => ?took, "bytes" => bytes, "saves" => saves);
         }
     }
@@ -124,26 +126,15 @@ impl Engine {
     fn write_out(&self, batch: &mut Batch, durable_frame: u64) -> Result<()> {
         if !batch.records.is_empty() {
             batch.records.push(Record::Durable { frame: durable_frame });
-            self.state_file.lock().update(&batch.records)?;
+            self.state_file.lock().writable()?.update(&batch.records)?;
         }
         if let Some(Frame { to, offset, number, buf }) = &mut batch.frame {
             let used = buf.len();
-            buf.pad(to.file.sector());
+            buf.pad();
             frame::finish(buf, used, to.segment.salt, *offset, *number);
             to.file.write_at(buf, *offset)?;
             to.segment.set_written(*offset + buf.len() as u64);
         }
         Ok(())
-    }
-
-    /// After a failed write nothing is known of the file, so nothing more is acknowledged.
-    pub(super) fn stop(&self, cause: Error) -> Error {
-        error!(self.options.logger, "a write failed, and the store takes no more"; "error" => %cause);
-        let mut core = self.core.lock();
-        let waiters = core.queue.stop(cause);
-        let stopped = core.queue.check().expect_err("it has just stopped");
-        drop(core);
-        waiters.into_iter().for_each(Waiter::wake);
-        stopped
     }
 }

@@ -1,183 +1,114 @@
 //! The running store: one log and one state file, shared by all groups and threads.
 //!
-//! Locks are taken in this order: `chores`, `stock`, `core`, one group, one segment. The last three
-//! are never held during I/O. `state_file` belongs to whoever writes the current batch.
+//! No lock leaves this module. They are taken in this order: `moving`, `sealing`, `next_segment`,
+//! `state_file`, `core`, one group, one segment. The last three are never held during I/O, and only
+//! `moving` is held while waiting for a flush.
 
 mod archive;
+mod background;
+mod core;
 mod flush;
-mod maintain;
+mod garbage;
+mod group;
+mod health;
+mod lifecycle;
+mod preallocate;
 mod read;
 mod relocate;
-mod room;
+mod seal;
+mod snapshots;
+mod space;
+mod state_size;
 mod worker;
 mod write;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
+use std::sync::Weak;
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, Weak};
 
-use slog::{info, warn};
-
-use self::maintain::Trash;
+use self::core::Core;
+pub use self::group::{Capture, GroupHandle, GroupUsage};
+use self::health::Failures;
+use self::lifecycle::{Closing, StateSlot};
 use self::read::Fetch;
-use self::room::Stock;
 use self::worker::Worker;
 use crate::disk::Dir;
-use crate::error::{Error, Identity, Result};
-use crate::format::record::Record;
-use crate::fs::Lock;
-use crate::log::{CacheBudget, Group, Queue, Tail};
+use crate::error::{Error, Identity};
 use crate::options::Options;
-use crate::recovery::{Recovered, RecoveryReport};
-use crate::segment::Descriptors;
+use crate::recovery::RecoveryReport;
+use crate::segment::SegmentReader;
 use crate::snapshot::{Slots, Throttle};
-use crate::state::StateFile;
-use crate::sync::Mutex;
+use crate::sync::{Mutex, MutexGuard};
 
 #[derive(Debug)]
 pub struct Engine {
-    pub dir: Dir,
-    pub options: Options,
-    pub report: RecoveryReport,
-    pub identity: Option<Identity>,
-    pub throttle: Throttle,
-    pub sending: Slots,
-    pub receiving: Slots,
-    pub core: Mutex<Core>,
-    pub state_file: Mutex<StateFile>,
+    dir: Dir,
+    /// The same directory, for files that spare room gives way to.
+    snapshot_dir: Dir,
+    options: Options,
+    report: RecoveryReport,
+    store_id: u64,
+    /// Earlier segments were there at opening, and may share their blocks with a copy.
+    first_new_segment: u64,
+    identity: Option<Identity>,
+    throttle: Throttle,
+    sending: Slots,
+    receiving: Slots,
+    reader: SegmentReader,
+    /// Held while entries are moved.
+    moving: Mutex<()>,
+    /// Held while segments are sealed.
+    sealing: Mutex<()>,
+    /// Held while a segment is made, extended or cut.
+    next_segment: Mutex<u64>,
+    state_file: Mutex<StateSlot>,
+    core: Mutex<Core>,
     /// The queue's durable ticket, for waiters to read without the lock.
     durable: AtomicU64,
-    descriptors: Descriptors,
-    /// Held while segments are sealed, freed or disposed of.
-    chores: Mutex<()>,
-    /// Held while a segment is made or extended.
-    stock: Mutex<Stock>,
     fetches: Mutex<VecDeque<Fetch>>,
+    failures: Mutex<Failures>,
     flusher: Worker,
-    keeper: Worker,
+    maintainer: Worker,
     fetcher: Worker,
-    lock: Mutex<Option<Lock>>,
+    closing: Mutex<Closing>,
     this: Weak<Engine>,
 }
 
-/// All that a write changes in memory, so that it changes at one moment and in the queue's order.
-#[derive(Debug)]
-pub struct Core {
-    pub groups: BTreeMap<u64, Arc<Group>>,
-    pub queue: Queue,
-    pub tail: Tail,
-    cache: CacheBudget,
-    trash: Vec<Trash>,
-    next_epoch: u64,
-    metadata_bytes: u64,
-    /// The keeper has been asked for room, and has not yet provided it.
-    room_requested: bool,
-    /// The waste that entries were last moved for, unless the application has written since.
-    waste_tackled: Option<i64>,
-}
-
 impl Engine {
-    pub fn start(
-        dir: Dir,
-        options: Options,
-        lock: Lock,
-        recovered: Recovered,
-    ) -> Result<Arc<Self>> {
-        let Recovered { state_file, groups, tail, freed, next_segment, report } = recovered;
-        let RecoveryReport { clean, torn_tail, healed, rescanned, .. } = &report;
-        info!(options.logger, "opened the store"; "dir" => ?dir.path(), "groups" => groups.len(),
-            "clean" => clean, "torn_tail" => ?torn_tail, "healed" => ?healed, "rescanned" => ?rescanned);
-        let metadata_bytes =
-            groups.iter().map(|group| group.lock().state.metadata.len() as u64).sum();
-        let core = Core {
-            groups: groups.into_iter().map(|group| (group.id, group)).collect(),
-            queue: Queue::new(tail.last_frame),
-            tail,
-            cache: CacheBudget::new(options.cache_bytes),
-            trash: freed.into_iter().map(|name| Trash { name: Arc::new(name), after: 0 }).collect(),
-            metadata_bytes,
-            next_epoch: state_file.state().next_epoch,
-            room_requested: false,
-            // Opening is no reason to move entries: the first write is.
-            waste_tackled: Some(i64::MIN),
-        };
-        let engine = Arc::new_cyclic(|this| Engine {
-            identity: state_file.state().identity,
-            throttle: Throttle::new(options.snapshot_bytes_per_second),
-            sending: Slots::default(),
-            receiving: Slots::default(),
-            core: Mutex::new(core),
-            stock: Mutex::new(Stock::new(state_file.state().store, next_segment)),
-            state_file: Mutex::new(state_file),
-            durable: AtomicU64::new(0),
-            descriptors: Descriptors::new(dir.clone()),
-            chores: Mutex::default(),
-            fetches: Mutex::default(),
-            flusher: Worker::new("raft-disk-flush", Engine::flush_unattended),
-            keeper: Worker::new("raft-disk-keep", Engine::maintain).ticking(Engine::tick),
-            fetcher: Worker::new("raft-disk-fetch", Engine::fetch_one),
-            lock: Mutex::new(Some(lock)),
-            this: this.clone(),
-            dir,
-            options,
-            report,
-        });
-        let unstarted = |cause| Error::Io {
-            action: "start a thread for",
-            path: engine.dir.path().into(),
-            cause,
-        };
-        engine.keeper.try_wake(&engine).map_err(unstarted)?;
-        Ok(engine)
+    /// For snapshots and backups. A call on it that finds the disk full has spare room given back.
+    pub fn dir(&self) -> &Dir {
+        &self.snapshot_dir
     }
 
-    /// Does one piece of each kind of background work, and tells whether there was any.
-    #[cfg(feature = "testing")]
-    pub fn run_background(&self) -> bool {
-        self.flush_unattended() | self.fetch_one() | self.maintain() || self.tick()
+    pub fn options(&self) -> &Options {
+        &self.options
     }
 
-    /// Writes out what is left, so that the next open has nothing to scan, and frees the lock.
-    pub fn close(&self) {
-        for worker in [&self.keeper, &self.fetcher, &self.flusher] {
-            worker.stop();
-        }
-        if let Err(error) = self.write_clean_close() {
-            warn!(self.options.logger, "the store did not close cleanly"; "error" => %error);
-        }
-        // A thread of the store's own may be in the middle of its work, if it is the one closing.
-        let _ =
-            self.core.lock().queue.stop(Error::Invalid { what: "store", reason: "it is closed" });
-        self.lock.lock().take();
+    pub fn report(&self) -> &RecoveryReport {
+        &self.report
     }
 
-    fn write_clean_close(&self) -> Result<()> {
-        self.sync()?;
-        self.reclaim()?;
-        self.drop_stock()?;
-        let active = self.core.lock().tail.active.clone();
-        let end = match active
-            .map(|open| open.segment.write_index(&open.file).map(|_| open.segment.written()))
-        {
-            None | Some(Err(Error::NoSpace { .. })) => 0,
-            Some(written) => written? as u32,
-        };
-        let ticket = self.core.lock().queue.add_record(0, Record::Closed { end });
-        self.wait(ticket)
+    pub fn identity(&self) -> Option<Identity> {
+        self.identity
     }
 
-    /// Makes everything durable, commits that wait in memory too.
-    pub fn sync(&self) -> Result<()> {
-        for group in self.groups() {
-            match self.change(&group, |rules| rules.sync()) {
-                Ok(_) | Err(Error::NoSuchGroup { .. }) => {}
-                Err(error) => return Err(error),
-            }
-        }
-        self.flush()
+    pub fn throttle(&self) -> &Throttle {
+        &self.throttle
     }
 
-    pub fn groups(&self) -> Vec<Arc<Group>> {
-        self.core.lock().groups.values().cloned().collect()
+    pub fn sending(&self) -> &Slots {
+        &self.sending
+    }
+
+    pub fn receiving(&self) -> &Slots {
+        &self.receiving
+    }
+
+    /// A panic under this lock may have left the log half changed in memory, so it stops the store.
+    fn core(&self) -> MutexGuard<'_, Core> {
+        self.core.lock_checked().unwrap_or_else(|mut core| {
+            core.queue.fail(Error::Panicked { message: "it held the store's lock".into() });
+            core
+        })
     }
 }

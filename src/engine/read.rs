@@ -6,7 +6,8 @@ use std::sync::Arc;
 use raft::GetEntriesContext;
 use raft::eraftpb::Entry;
 
-use super::Engine;
+use super::{Engine, GroupHandle};
+use crate::disk::outlast_shortage;
 use crate::error::{Error, Result};
 use crate::log::{Fetched, Group, GroupLog};
 use crate::segment::Collector;
@@ -37,15 +38,15 @@ impl Engine {
     /// The entries of `range` that fit `max_size`, all from one version of the log.
     pub fn read(
         &self,
-        group: &Group,
+        group: &GroupHandle,
         range: Range<u64>,
         max_size: Option<u64>,
     ) -> Result<Vec<Entry>> {
-        self.read_on(group, range, max_size, None)
+        self.read_on(group.inner(), range, max_size, None)
     }
 
     /// `begun` has the first of the entries, as they were in some generation.
-    fn read_on(
+    pub(super) fn read_on(
         &self,
         group: &Group,
         range: Range<u64>,
@@ -60,43 +61,41 @@ impl Engine {
                 _ => Collector::new(range.clone(), max_size),
             };
             if wants.is_done() || wants.wanted.start >= log.cache.start() {
-                let meters = &self.dir.meters;
+                let meters = self.dir.meters();
                 if wants.entries.is_empty() { &meters.cache_hits } else { &meters.cache_misses }
                     .add(1);
                 log.cache.read(&mut wants);
                 return Ok(wants.entries);
             }
-            let span = log.spans.find(wants.wanted.start).expect("spans cover the log");
-            let (segment, run, until) =
-                (span.segment.clone(), span.run, span.indexes.end.min(log.cache.start()));
+            let mut place =
+                log.spans.find(wants.wanted.start).expect("spans cover the log").place();
+            place.indexes.end = place.indexes.end.min(log.cache.start()).min(range.end);
             let (generation, moved) = (log.generation, log.moved_ticket);
             drop(log);
             // Appended entries are cached until they are written. Moved ones are not.
             self.wait(moved)?;
 
-            let read = segment.locate(&self.descriptors, run, until, &wants).and_then(|reads| {
-                segment.read(&self.descriptors, &reads, group.id, until, &mut wants)
-            });
-            if let Err(Error::Damaged(damage)) = read {
-                let entries = wants.wanted.start..=until.min(range.end) - 1;
-                return Err(damage.affecting(group.id, entries).into());
-            }
-            read?;
+            self.reader.read(group.id, &place, &mut wants).inspect_err(|error| {
+                self.dir.meters().damaged_reads.add(matches!(error, Error::Damaged(_)).into());
+            })?;
             begun = Some((generation, wants));
         }
     }
 
     /// As [`read`](Self::read), but if the group has asked for background reads and this one needs
     /// the disk, it is started and the answer is `None`.
+    ///
+    /// Raft panics at any other error, so a shortage of descriptors is none. A read that may wait is
+    /// answered with `None`, and any other waits here.
     pub fn read_or_fetch(
         &self,
-        group: &Arc<Group>,
+        group: &GroupHandle,
         range: Range<u64>,
         max_size: Option<u64>,
         context: GetEntriesContext,
     ) -> Result<Option<Vec<Entry>>> {
-        let mut begun = None;
-        if context.can_async() && !range.is_empty() {
+        let (group, may_wait, mut begun) = (group.inner(), context.can_async(), None);
+        if may_wait && !range.is_empty() {
             let mut guard = group.lock_existing()?;
             let log = &mut *guard;
             log.check_range(&range)?;
@@ -120,7 +119,10 @@ impl Engine {
                 begun = Some((log.generation, wants));
             }
         }
-        self.read_on(group, range, max_size, begun).map(Some)
+        outlast_shortage(|| match self.read_on(group, range.clone(), max_size, begun.take()) {
+            Err(Error::Exhausted { .. }) if may_wait => Ok(None),
+            read => read.map(Some),
+        })
     }
 
     pub(super) fn fetch_one(&self) -> bool {
@@ -128,11 +130,16 @@ impl Engine {
             return false;
         };
         let generation = group.lock().generation;
-        let mut entries = self.read(&group, range.clone(), max_size).unwrap_or_default();
+        // After a failure, a panic too, the repeated call reads by itself and meets the error.
+        let read = |range, max_size| {
+            let read = self.guarded(|| self.read_on(&group, range, max_size, None));
+            read.and_then(|entries| entries).unwrap_or_default()
+        };
+        let mut entries = read(range.clone(), max_size);
         // The entry that did not fit, so that the repeated call need not read it to learn that.
         let next = range.start + entries.len() as u64;
         if !entries.is_empty() && next < range.end {
-            entries.extend(self.read(&group, next..next + 1, None).unwrap_or_default());
+            entries.extend(read(next..next + 1, None));
         }
         let mut log = group.lock();
         let fetches = log.fetches.as_mut().expect("it asked for this read");

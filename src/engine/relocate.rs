@@ -1,4 +1,5 @@
-//! Moving the last entries out of mostly dead segments, so that idle groups do not pin them.
+//! Moving the last entries out of mostly dead segments, so that neither idle groups nor the padding
+//! of small writes keep them.
 //!
 //! The sparsest segments go first, and only while the disk holds too much that is dead. Their
 //! entries are gathered and then written in one burst. Cold data therefore collects in dense
@@ -8,13 +9,10 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use slog::warn;
-
 use super::Engine;
-use super::write::Purpose;
+use super::core::Purpose;
 use crate::error::{Error, Result};
 use crate::format::block::Block;
-use crate::format::header::FIRST_FRAME;
 use crate::log::Group;
 use crate::log::rules::{Decision, Rules};
 use crate::segment::Segment;
@@ -23,22 +21,44 @@ use crate::segment::Segment;
 const LARGEST_BURST: u64 = 64 << 20;
 const READ_AT_ONCE: u64 = 1 << 20;
 
+/// How much waste is put up with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Urgency {
+    /// Two segments' worth.
+    Routine,
+    /// Three. Past that, writers wait for the moving.
+    Overdue,
+    /// None.
+    DiskFull,
+}
+
 /// Entries on their way, packed so that they hold on to no read buffer.
-struct Parcel {
+struct Moved {
     group: Arc<Group>,
     generation: u64,
     block: Block,
 }
 
 impl Engine {
-    pub(super) fn relocate(&self) -> Result<bool> {
-        let victims = self.choose_victims();
+    /// Moves one burst of entries if that is due, and tells whether it was.
+    pub(super) fn relocate(&self, urgency: Urgency) -> Result<bool> {
+        // Before the lock too, so that a writer does not wait for a burst that is only routine.
+        if self.excess_waste(urgency).is_none() {
+            return Ok(false);
+        }
+        let _moving = self.moving.lock();
+        let victims = self.choose_victims(urgency)?;
         if victims.is_empty() {
             return Ok(false);
         }
+        let moved = self.empty(victims).and_then(|()| self.seal_and_free());
+        moved.map(|_| true).inspect_err(|_| self.core().waste_tackled = None)
+    }
+
+    fn empty(&self, victims: Vec<Arc<Segment>>) -> Result<()> {
         // For each victim, the ranges that groups still have in it.
         let mut holdings = vec![Vec::new(); victims.len()];
-        for group in self.groups() {
+        for group in self.all_groups() {
             let log = group.lock();
             for span in log.spans.iter() {
                 if let Ok(at) =
@@ -48,18 +68,18 @@ impl Engine {
                 }
             }
         }
-        let (mut parcels, mut gathered) = (Vec::new(), 0);
+        let (mut moved, mut gathered) = (Vec::new(), 0);
         for (victim, holdings) in victims.iter().zip(holdings) {
             if victim.live() > victim.len() / 256 {
-                victim.prefetch(&self.descriptors)?;
+                self.reader.prefetch(victim)?;
             }
             for (group, generation, indexes) in holdings {
                 if gathered >= 2 * LARGEST_BURST {
                     break;
                 }
-                match self.gather(&group, generation, indexes, &mut parcels) {
+                match self.gather(&group, generation, indexes, &mut moved) {
                     Err(Error::Damaged(damage)) => {
-                        warn!(self.options.logger, "entries cannot be moved"; "error" => %damage);
+                        self.note_outcome("moving damaged entries", Err(Error::Damaged(damage)));
                         victim.is_stuck.store(true, Relaxed);
                     }
                     bytes => gathered += bytes?,
@@ -67,49 +87,61 @@ impl Engine {
             }
         }
         // So that what a group had in many segments becomes one run.
-        parcels.sort_by_key(|parcel| (parcel.group.id, parcel.block.indexes.start));
-        parcels.into_iter().try_for_each(|parcel| self.deliver(parcel))?;
-        self.flush()?;
-        Ok(true)
+        moved.sort_by_key(|it| (it.group.id, it.block.indexes.start));
+        moved.into_iter().try_for_each(|it| self.deliver(it))?;
+        self.flush()
     }
 
-    fn burst(&self) -> u64 {
-        self.options.segment_limit().min(LARGEST_BURST)
-    }
-
-    /// By number. Sealed segments may take 7/4 of what is live in them, and three segments more.
-    fn choose_victims(&self) -> Vec<Arc<Segment>> {
-        let mut core = self.core.lock();
-        // One group's log is freed from its start, by compaction alone.
-        if core.groups.len() < 2 {
-            return Vec::new();
+    /// What a sealed segment takes beyond 7/4 of what is live in it.
+    fn waste(&self, segment: &Segment) -> i64 {
+        // With a limit on entries, the header and the padding would be the same wherever they went.
+        let taken =
+            if self.options.segment_entries.is_some() { segment.stored() } else { segment.len() };
+        if segment.is_stuck.load(Relaxed) {
+            0
+        } else {
+            taken as i64 - (segment.live() * 7 / 4) as i64
         }
-        // Only frames count. The header and the unused end would be the same wherever they went.
-        let frames = |segment: &Segment| segment.written().saturating_sub(FIRST_FRAME);
-        let waste = |segment: &Segment| match segment.is_stuck.load(Relaxed) {
-            true => 0,
-            false => frames(segment) as i64 - (segment.live() * 7 / 4) as i64,
+    }
+
+    /// The waste of all sealed segments if it calls for moving, and how much of it may stay.
+    fn excess_waste(&self, urgency: Urgency) -> Option<(i64, i64)> {
+        let core = self.core();
+        let (sealed, limit) = (|| core.tail.sealed.values(), core.tail.limit.bytes);
+        let usual_len = sealed().map(|segment| segment.len()).max()?.min(limit) as i64;
+        let wastes = sealed().map(|segment| self.waste(segment));
+        let (waste, tolerated, left) = match urgency {
+            Urgency::Routine => (wastes.sum(), 2 * usual_len, usual_len),
+            Urgency::Overdue => (wastes.sum(), 3 * usual_len, usual_len),
+            Urgency::DiskFull => (wastes.filter(|&waste| waste > 0).sum(), 0, 0),
         };
-        let sizes = core.tail.sealed.values().map(|segment| frames(segment));
-        let usual_len = sizes.max().unwrap_or(0).min(self.options.segment_limit()) as i64;
-        let mut excess: i64 = core.tail.sealed.values().map(|segment| waste(segment)).sum();
         // Only a burst that helped earns another, so an idle store comes to rest.
-        if excess <= 3 * usual_len || core.waste_tackled.is_some_and(|before| excess >= before) {
-            return Vec::new();
-        }
-        core.waste_tackled = Some(excess);
+        let is_in_vain = core.waste_tackled.is_some_and(|before| waste >= before);
+        let is_first_need = urgency == Urgency::DiskFull && core.waste_tackled == Some(i64::MIN);
+        (waste > tolerated && (!is_in_vain || is_first_need)).then_some((waste, left))
+    }
+
+    /// By number.
+    fn choose_victims(&self, urgency: Urgency) -> Result<Vec<Arc<Segment>>> {
+        let Some((mut waste, left)) = self.excess_waste(urgency) else { return Ok(Vec::new()) };
+        let room = self.measure_space()?.for_moving().saturating_add(self.idle_bytes());
+        let mut core = self.core();
+        core.waste_tackled = Some(waste);
+        let burst = core.tail.limit.bytes.min(LARGEST_BURST);
+        let sealed = core.tail.sealed.values();
         let mut victims: Vec<_> =
-            core.tail.sealed.values().filter(|segment| waste(segment) > 0).cloned().collect();
+            sealed.filter(|segment| self.waste(segment) > 0).cloned().collect();
         drop(core);
-        victims.sort_by_cached_key(|segment| segment.live() * 1024 / segment.written());
+        victims.sort_by_cached_key(|segment| segment.live() * 1024 / segment.len().max(1));
         let mut live = 0;
         victims.retain(|segment| {
-            let is_chosen = excess > usual_len && live < self.burst();
-            (excess, live) = (excess - waste(segment), live + segment.live());
-            is_chosen
+            let is_wanted = waste > left && live < burst;
+            (waste, live) = (waste - self.waste(segment), live + segment.live());
+            // A burst that runs out of space half way frees nothing.
+            is_wanted && live <= room / 8 * 7
         });
         victims.sort_by_key(|segment| segment.number);
-        victims
+        Ok(victims)
     }
 
     /// Returns the bytes gathered. What the group has dropped meanwhile is passed over.
@@ -118,7 +150,7 @@ impl Engine {
         group: &Arc<Group>,
         generation: u64,
         mut indexes: Range<u64>,
-        parcels: &mut Vec<Parcel>,
+        moved: &mut Vec<Moved>,
     ) -> Result<u64> {
         let mut gathered = 0;
         loop {
@@ -126,27 +158,28 @@ impl Engine {
             if indexes.is_empty() || gathered >= LARGEST_BURST {
                 return Ok(gathered);
             }
-            let entries = match self.read(group, indexes.clone(), Some(READ_AT_ONCE)) {
+            let entries = match self.read_on(group, indexes.clone(), Some(READ_AT_ONCE), None) {
                 Err(Error::OutsideLog { .. } | Error::NoSuchGroup { .. }) => return Ok(gathered),
                 entries => entries?,
             };
             for block in Block::pack(&entries, self.options.compress_log) {
                 indexes.start = block.indexes.end;
                 gathered += block.max_len();
-                parcels.push(Parcel { group: group.clone(), generation, block });
+                moved.push(Moved { group: group.clone(), generation, block });
             }
         }
     }
 
     /// Writes the entries again, if they are still the group's.
-    fn deliver(&self, Parcel { group, generation, block }: Parcel) -> Result<()> {
+    fn deliver(&self, Moved { group, generation, block }: Moved) -> Result<()> {
         let (last, len) = (block.indexes.end - 1, block.packed.len() as u64);
-        let moved = self.submit_as(Purpose::Move, &group, vec![block], |Rules { log, .. }| {
-            let is_wanted = log.generation == generation && last > log.state.compacted;
-            if is_wanted { Ok(Decision::default()) } else { Err(log.outside("entry", last)) }
-        });
-        match moved {
-            Ok(_) => self.dir.meters.bytes_moved.add(len),
+        let written =
+            self.submit_as(Purpose::Move, &group, vec![block], |Rules { log, .. }| {
+                let is_wanted = log.generation == generation && last > log.state.compacted;
+                if is_wanted { Ok(Decision::default()) } else { Err(log.outside("entry", last)) }
+            });
+        match written {
+            Ok(_) => self.dir.meters().bytes_moved.add(len),
             Err(Error::OutsideLog { .. } | Error::NoSuchGroup { .. }) => {}
             Err(error) => return Err(error),
         }

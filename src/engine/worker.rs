@@ -1,10 +1,10 @@
 //! A thread of the store's, started when it first has work.
 
-use std::io;
 use std::time::{Duration, Instant};
 
 use super::Engine;
-use crate::sync::{Condvar, Mutex, POISONED, thread};
+use crate::error::{Error, Result};
+use crate::sync::{Condvar, Mutex, thread};
 
 const TICK: Duration = Duration::from_secs(1);
 
@@ -14,6 +14,8 @@ type Job = fn(&Engine) -> bool;
 #[derive(Debug)]
 pub struct Worker {
     name: &'static str,
+    /// Finds this worker in its engine.
+    field: fn(&Engine) -> &Worker,
     job: Job,
     tick: Option<Job>,
     orders: Mutex<Orders>,
@@ -24,12 +26,15 @@ pub struct Worker {
 struct Orders {
     woken: bool,
     stopped: bool,
+    /// The system gave no thread when one was last asked for.
+    refused: bool,
     thread: Option<thread::JoinHandle<()>>,
 }
 
 impl Worker {
-    pub fn new(name: &'static str, job: Job) -> Self {
-        Worker { name, job, tick: None, orders: Mutex::default(), signal: Condvar::new() }
+    pub fn new(name: &'static str, field: fn(&Engine) -> &Worker, job: Job) -> Self {
+        let (orders, signal) = Default::default();
+        Worker { name, field, job, tick: None, orders, signal }
     }
 
     /// Also runs `tick` once a second, and the job after it.
@@ -37,35 +42,52 @@ impl Worker {
         Worker { tick: Some(tick), ..self }
     }
 
-    /// Has the job run until it finds no work. `self` is a field of `engine`.
-    pub fn try_wake(&self, engine: &Engine) -> io::Result<()> {
+    /// Has the job run until it finds no work, and tells whether that took a new thread.
+    pub fn try_wake(&self, engine: &Engine) -> Result<bool> {
         if !engine.options.threads {
-            return Ok(());
+            return Ok(false);
         }
         let mut orders = self.orders.lock();
-        if orders.thread.is_none() && !orders.stopped {
-            let (engine, name) = (engine.this.upgrade().expect("it is running"), self.name);
-            let run = move || {
-                let workers = [&engine.flusher, &engine.keeper, &engine.fetcher];
-                workers
-                    .into_iter()
-                    .filter(|worker| worker.name == name)
-                    .for_each(|worker| worker.run(&engine));
-            };
-            orders.thread = Some(thread::Builder::new().name(name.into()).spawn(run)?);
+        let is_new = orders.thread.is_none() && !orders.stopped;
+        if is_new {
+            let started = self.start(engine);
+            orders.refused = started.is_err();
+            orders.thread = Some(started?);
         }
         if !std::mem::replace(&mut orders.woken, true) {
             drop(orders);
             self.signal.notify_one();
         }
-        Ok(())
+        Ok(is_new)
     }
 
-    /// The same, but if the system refuses a thread the caller does the work.
+    /// The same, but if the system refuses a thread the maintainer does the work. That one has run
+    /// since the store opened.
     pub fn wake(&self, engine: &Engine) {
-        if self.try_wake(engine).is_err() {
-            while (self.job)(engine) {}
+        match self.try_wake(engine) {
+            Ok(false) => {}
+            started => {
+                engine.note_outcome(self.name, started);
+                _ = engine.maintainer.try_wake(engine);
+            }
         }
+    }
+
+    pub fn is_refused(&self) -> bool {
+        self.orders.lock().refused
+    }
+
+    fn start(&self, engine: &Engine) -> Result<thread::JoinHandle<()>> {
+        let (shared, field) = (engine.this.upgrade().expect("it is running"), self.field);
+        let run = move || field(&shared).run(&shared);
+        let started = engine.options.file_system.admit_thread();
+        started.and_then(|()| thread::Builder::new().name(self.name.into()).spawn(run)).map_err(
+            |cause| Error::Exhausted {
+                action: "start a thread for",
+                path: engine.dir.path().into(),
+                cause,
+            },
+        )
     }
 
     fn run(&self, engine: &Engine) {
@@ -74,11 +96,9 @@ impl Worker {
         loop {
             let mut orders = self.orders.lock();
             if !(busy || orders.woken || orders.stopped) {
-                let timeout = next_tick.saturating_duration_since(Instant::now());
-                orders = match self.tick {
-                    Some(_) => self.signal.wait_timeout(orders, timeout).expect(POISONED).0,
-                    None => self.signal.wait(orders).expect(POISONED),
-                };
+                let timeout =
+                    self.tick.map(|_| next_tick.saturating_duration_since(Instant::now()));
+                orders = self.signal.wait(orders, timeout);
             }
             if orders.stopped {
                 return;
@@ -87,10 +107,10 @@ impl Worker {
             drop(orders);
             if let Some(tick) = self.tick.filter(|_| !cfg!(shuttle) && Instant::now() >= next_tick)
             {
-                tick(engine);
+                _ = engine.guarded(|| tick(engine));
                 next_tick = Instant::now() + TICK;
             }
-            busy = (self.job)(engine);
+            busy = engine.guarded(|| (self.job)(engine)).unwrap_or(false);
         }
     }
 
@@ -104,7 +124,8 @@ impl Worker {
         // A waker that runs on this very thread may drop the last handle on the store.
         if let Some(handle) = handle.filter(|handle| handle.thread().id() != thread::current().id())
         {
-            let _ = handle.join();
+            // Whatever it ran was guarded, so it has no panic to tell of.
+            _ = handle.join();
         }
     }
 }

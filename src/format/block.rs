@@ -133,3 +133,27 @@ pub fn decode(source: &Bytes, body: &[u8]) -> Decoded<(Stretch, Bytes)> {
     };
     Ok((stretch, packed))
 }
+
+/// A longer block holds one entry, and [`check`] is not worth its memory.
+pub const LONGEST_CHECKED: u64 = 4 << 20;
+
+/// Checks that a body's entries unpack.
+pub fn check(body: &[u8]) -> Decoded<()> {
+    let mut fields = Reader(body);
+    let count = Stretch::decode(&mut fields)?.count;
+    let plain;
+    let mut packed = match fields.varint()? {
+        0 => fields,
+        len if len > LONGEST_CHECKED => return Ok(()),
+        len => {
+            plain = decompress(fields.0, len)?;
+            Reader(&plain)
+        }
+    };
+    (0..count).try_for_each(|_| entry::Packed::next(&mut packed).map(drop))
+}
+
+/// The least protobuf size of the one entry in a block of `len` bytes.
+pub fn least_message_len(len: u64) -> u64 {
+    len.saturating_sub((MAX_OVERHEAD + 2 * MAX_VARINT + 1) as u64)
+}

@@ -4,12 +4,43 @@
 //! a reused file nor a payload shaped like a frame can pass. The header holds a digest of the
 //! blocks' checksums, so that what is left of a torn write cannot complete another one.
 
-use super::wire::{Reader, checksum};
-use super::{Decoded, ensure};
-use crate::fs::{PAGE, SECTOR};
+use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-pub const HEADER_LEN: usize = 32;
-pub const PREFIX_LEN: usize = 10;
+use super::wire::{Reader, checksum};
+use super::{Decoded, Malformed, ensure};
+use crate::fs::SECTOR;
+
+pub const HEADER_LEN: usize = size_of::<HeaderLayout>();
+pub const PREFIX_LEN: usize = size_of::<PrefixLayout>();
+
+/// Every frame begins at a multiple of this. Only those of format 1 may begin within a sector.
+pub const ALIGNMENT: usize = 512;
+
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct HeaderLayout {
+    salt: U64,
+    number: U64,
+    len: U32,
+    blocks: U32,
+    digest: U32,
+    checksum: U32,
+}
+
+impl HeaderLayout {
+    fn checksum(&self, offset: u64) -> u32 {
+        checksum(Salt(self.salt.get()).seed(offset), &self.as_bytes()[..HEADER_LEN - 4])
+    }
+}
+
+#[derive(Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct PrefixLayout {
+    checksum: U32,
+    len: U32,
+    gap: U16,
+}
 
 /// The random number of one life of one file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,15 +66,20 @@ impl FrameHeader {
     pub const END: Self = FrameHeader { number: 0, len: 0, blocks: 0, digest: 0 };
 
     pub fn encode(&self, salt: Salt, offset: u64) -> [u8; HEADER_LEN] {
-        let mut out = [0; HEADER_LEN];
-        out[0..8].copy_from_slice(&salt.0.to_le_bytes());
-        out[8..16].copy_from_slice(&self.number.to_le_bytes());
-        out[16..20].copy_from_slice(&self.len.to_le_bytes());
-        out[20..24].copy_from_slice(&self.blocks.to_le_bytes());
-        out[24..28].copy_from_slice(&self.digest.to_le_bytes());
-        let sum = checksum(salt.seed(offset), &out[..28]);
-        out[28..].copy_from_slice(&sum.to_le_bytes());
-        out
+        let mut layout = HeaderLayout {
+            salt: salt.0.into(),
+            number: self.number.into(),
+            len: self.len.into(),
+            blocks: self.blocks.into(),
+            digest: self.digest.into(),
+            checksum: U32::ZERO,
+        };
+        layout.checksum = layout.checksum(offset).into();
+        zerocopy::transmute!(layout)
+    }
+
+    pub fn is_end_mark(&self) -> bool {
+        self.len == 0
     }
 
     /// Whether a header, whole or torn, was begun here.
@@ -54,20 +90,31 @@ impl FrameHeader {
 
     pub fn decode(salt: Salt, offset: u64, bytes: &[u8]) -> Decoded<Self> {
         ensure(Self::is_begun(salt, bytes), "a frame is missing")?;
-        let mut fields = Reader(&bytes[8..]);
+        let (layout, _) = HeaderLayout::ref_from_prefix(bytes).map_err(|_| CUT)?;
+        ensure(layout.checksum == layout.checksum(offset), "a frame's header fails its checksum")?;
         let header = FrameHeader {
-            number: fields.u64()?,
-            len: fields.u32()?,
-            blocks: fields.u32()?,
-            digest: fields.u32()?,
+            number: layout.number.get(),
+            len: layout.len.get(),
+            blocks: layout.blocks.get(),
+            digest: layout.digest.get(),
         };
-        let sound = fields.u32()? == checksum(salt.seed(offset), &bytes[..28]);
-        ensure(sound, "a frame's header fails its checksum")?;
-        let possible = (header.len as usize).is_multiple_of(SECTOR) && header.number < 1 << 63;
+        let possible = (header.len as usize).is_multiple_of(ALIGNMENT) && header.number < 1 << 63;
         ensure(possible, "a frame's header is impossible")?;
         Ok(header)
     }
+
+    /// The first sound header of a frame in `bytes`, which were read from `offset`, and its offset.
+    pub fn find(salt: Salt, offset: u64, bytes: &[u8]) -> Option<(u64, Self)> {
+        let first = offset.next_multiple_of(ALIGNMENT as u64);
+        let places = bytes.get((first - offset) as usize..)?.chunks(ALIGNMENT);
+        (first..).step_by(ALIGNMENT).zip(places).find_map(|(offset, bytes)| {
+            let header = Self::decode(salt, offset, bytes).ok()?;
+            (!header.is_end_mark()).then_some((offset, header))
+        })
+    }
 }
+
+const CUT: Malformed = Malformed("a frame is cut short");
 
 /// What stands before each block's body. The checksum covers the rest of it, and the body.
 #[derive(Clone, Copy, Debug)]
@@ -80,9 +127,10 @@ pub struct Prefix {
 }
 
 impl Prefix {
+    #[inline]
     pub fn decode(bytes: &[u8]) -> Decoded<Self> {
-        let mut fields = Reader(bytes);
-        Ok(Prefix { checksum: fields.u32()?, len: fields.u32()?, gap: fields.u16()? })
+        let (layout, _) = PrefixLayout::ref_from_prefix(bytes).map_err(|_| CUT)?;
+        Ok(Prefix { checksum: layout.checksum.get(), len: layout.len.get(), gap: layout.gap.get() })
     }
 
     /// The length of the block, prefix included.
@@ -102,10 +150,8 @@ pub fn put_block(out: &mut Vec<u8>, write: impl FnOnce(&mut Vec<u8>)) {
 
 /// The prefix for a body of `len` bytes, with no checksum yet.
 pub fn unsigned_prefix(len: usize) -> [u8; PREFIX_LEN] {
-    let mut prefix = [0; PREFIX_LEN];
-    prefix[4..8]
-        .copy_from_slice(&u32::try_from(len).expect("the limits bound a block").to_le_bytes());
-    prefix
+    let len = u32::try_from(len).expect("the limits bound a block").into();
+    zerocopy::transmute!(PrefixLayout { len, ..PrefixLayout::default() })
 }
 
 /// Sets the checksum of one whole block that will stand at `offset`, and returns it.
@@ -127,16 +173,16 @@ pub const BAD_BLOCK: &str = "a block fails its checksum";
 
 /// Completes a frame in place. `frame` is room for the header, blocks up to `used`, then zeros.
 pub fn finish(frame: &mut [u8], used: usize, salt: Salt, offset: u64, number: u64) {
-    debug_assert!(frame.len() - used < PAGE);
+    debug_assert!(frame.len() - used < SECTOR);
     let mut header = FrameHeader { number, len: frame.len() as u32, blocks: 0, digest: 0 };
     let mut digest = crc32fast::Hasher::new();
     let mut start = HEADER_LEN;
     while start < used {
-        let prefix = Prefix::decode(&frame[start..]).expect("`put_block` wrote it");
-        let end = start + prefix.block_len() as usize;
+        let gap = (frame.len() - used + HEADER_LEN) as u16;
+        let (prefix, _) = PrefixLayout::mut_from_prefix(&mut frame[start..]).expect("it was put");
+        let end = start + PREFIX_LEN + prefix.len.get() as usize;
         if end == used {
-            let gap = (frame.len() - used + HEADER_LEN) as u16;
-            frame[start + 8..start + PREFIX_LEN].copy_from_slice(&gap.to_le_bytes());
+            prefix.gap = gap.into();
         }
         digest.update(&sign(&mut frame[start..end], salt, offset + start as u64));
         header.blocks += 1;

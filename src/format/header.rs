@@ -1,15 +1,37 @@
 //! The header that begins a segment or a copy of the state file.
 
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
 use super::frame::Salt;
-use super::wire::{Reader, checksum};
-use super::{Decoded, VERSION, ensure};
-use crate::fs::PAGE;
+use super::wire::checksum;
+use super::{Decoded, Malformed, VERSION, ensure};
+use crate::fs::SECTOR;
 
-/// The header has a page to itself, so that no later write touches its sector.
-pub const FIRST_FRAME: u64 = PAGE as u64;
+/// The header has a sector to itself, so that no later write touches it.
+pub const FIRST_FRAME: u64 = SECTOR as u64;
 
-/// In every version, the magic, the version and the checksum keep their places in these bytes.
-pub const LEN: usize = 64;
+pub const LEN: usize = size_of::<Layout>();
+
+/// In every version, the magic, the version and the checksum keep their places.
+#[derive(Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct Layout {
+    magic: [u8; 8],
+    version: U32,
+    store: U64,
+    number: U64,
+    salt: U64,
+    len: U64,
+    zeros: [u8; 16],
+    checksum: U32,
+}
+
+impl Layout {
+    fn checksum(&self) -> u32 {
+        checksum(0, &self.as_bytes()[..LEN - 4])
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -44,28 +66,31 @@ impl Header {
     }
 
     pub fn encode(&self, kind: Kind) -> Vec<u8> {
-        let mut out = kind.magic().to_vec();
-        out.extend(self.version.to_le_bytes());
-        let fields = [self.store, self.number, self.salt.0, self.len];
-        out.extend(fields.map(u64::to_le_bytes).as_flattened());
-        out.resize(LEN - 4, 0);
-        out.extend(checksum(0, &out).to_le_bytes());
-        out
+        let mut layout = Layout {
+            magic: kind.magic(),
+            version: self.version.into(),
+            store: self.store.into(),
+            number: self.number.into(),
+            salt: self.salt.0.into(),
+            len: self.len.into(),
+            ..Layout::default()
+        };
+        layout.checksum = layout.checksum().into();
+        layout.as_bytes().to_vec()
     }
 
     /// The caller checks the version before it trusts another field.
     pub fn decode(kind: Kind, bytes: &[u8]) -> Decoded<Self> {
-        ensure(bytes.len() >= LEN, "the file is too short for its header")?;
-        let (covered, stored) = bytes.split_at(LEN - 4);
-        let mut fields = Reader(covered);
-        ensure(fields.array()? == kind.magic(), "the header is missing")?;
-        ensure(Reader(stored).u32()? == checksum(0, covered), "the header fails its checksum")?;
+        let (layout, _) = Layout::ref_from_prefix(bytes)
+            .map_err(|_| Malformed("the file is too short for its header"))?;
+        ensure(layout.magic == kind.magic(), "the header is missing")?;
+        ensure(layout.checksum == layout.checksum(), "the header fails its checksum")?;
         Ok(Header {
-            version: fields.u32()?,
-            store: fields.u64()?,
-            number: fields.u64()?,
-            salt: Salt(fields.u64()?),
-            len: fields.u64()?,
+            version: layout.version.get(),
+            store: layout.store.get(),
+            number: layout.number.get(),
+            salt: Salt(layout.salt.get()),
+            len: layout.len.get(),
         })
     }
 }

@@ -33,12 +33,18 @@ pub struct Run {
 pub struct Extent {
     pub offset: u32,
     pub len: u32,
+    /// The run's entries before it, and in it.
+    pub before: u32,
     pub count: u32,
 }
 
 impl Extent {
     pub fn end(&self) -> u64 {
         u64::from(self.offset) + u64::from(self.len)
+    }
+
+    pub fn gap_after(&self, earlier: &Extent) -> u64 {
+        u64::from(self.offset) - earlier.end()
     }
 }
 
@@ -59,7 +65,7 @@ impl Index {
             (run.epoch, run.term, run.end()) == (stretch.epoch, stretch.term, stretch.first)
                 && run.count + stretch.count <= u64::from(u32::MAX)
         };
-        let block = Extent { offset, len, count: stretch.count as u32 };
+        let block = Extent { offset, len, before: 0, count: stretch.count as u32 };
         let newest = self.newest_run.get(&stretch.group).copied();
         let Some(number) = newest.filter(|&run| continues(&self.runs[run].stretch)) else {
             return self.add_run(Run { stretch, bytes: len.into() }, vec![block]);
@@ -79,11 +85,16 @@ impl Index {
                 extent.count += block.count;
             }
             _ => {
-                extents.push(block);
+                extents.push(Extent { before: (count - stretch.count) as u32, ..block });
                 self.extent_count += 1;
             }
         }
         number
+    }
+
+    /// Has the next block of each group begin a run of its own.
+    pub fn end_runs(&mut self) {
+        self.newest_run.clear();
     }
 
     pub fn add_run(&mut self, run: Run, extents: Vec<Extent>) -> usize {
@@ -176,11 +187,13 @@ fn put_extents(out: &mut Vec<u8>, first: u64, extents: &[Extent]) {
 /// A run's first index and its extents.
 pub fn decode_extents(body: &[u8]) -> Decoded<(u64, Vec<Extent>)> {
     let (mut fields, mut extents, mut end) = (Reader(body), Vec::new(), 0);
-    let first = fields.index()?;
+    let (first, mut before) = (fields.index()?, 0);
     while !fields.is_empty() {
         let offset = end + u64::from(fields.offset()?);
         let offset = offset.try_into().map_err(|_| Malformed("an offset is out of range"))?;
-        let extent = Extent { offset, len: fields.offset()?, count: fields.offset()? };
+        let extent = Extent { offset, len: fields.offset()?, before, count: fields.offset()? };
+        ensure(extent.count > 0, "an extent holds no entry")?;
+        before = before.checked_add(extent.count).ok_or(Malformed("a run is too long"))?;
         end = extent.end();
         ensure(end <= u64::from(u32::MAX), "an offset is out of range")?;
         extents.push(extent);

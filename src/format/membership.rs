@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use raft::eraftpb::ConfState;
 
-use super::wire::{Reader, put_varint, put_varints};
+use super::wire::{Reader, checksum, put_varint, put_varints, varint_len};
 use super::{Decoded, ensure};
 use crate::limits;
 
@@ -23,6 +23,20 @@ impl Membership {
 
     pub fn contains(&self, node: u64) -> bool {
         self.lists.iter().any(|ids| ids.contains(&node))
+    }
+
+    /// The same for equal memberships.
+    pub fn digest(&self) -> u32 {
+        let (lists, mut bytes) = (self.sets().map(Vec::from_iter), Vec::new());
+        Membership { lists, ..*self }.encode(&mut bytes);
+        checksum(0, &bytes)
+    }
+
+    /// The length of what [`encode`](Self::encode) appends.
+    pub fn encoded_len(&self) -> u64 {
+        let values =
+            self.lists.iter().flat_map(|ids| ids.iter().copied().chain([ids.len() as u64]));
+        1 + values.map(varint_len).sum::<u64>()
     }
 
     /// Checks what raft demands of a membership that it starts from or restores.

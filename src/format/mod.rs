@@ -14,8 +14,8 @@ pub mod record;
 pub mod snapshot;
 pub mod wire;
 
-/// The format version of every file.
-pub const VERSION: u32 = 1;
+/// The format version of the segments and state files that are written. All earlier ones are read.
+pub const VERSION: u32 = 2;
 
 /// Why some bytes are not what they should be.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

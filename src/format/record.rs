@@ -72,6 +72,8 @@ pub enum Change {
         file: u64,
     },
     Metadata(Arc<[u8]>),
+    /// The group was bootstrapped with a membership that has this digest.
+    Founded(u32),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -162,6 +164,7 @@ impl Change {
                 put_varints(out, [43, group]);
                 put_bytes(out, bytes);
             }
+            Change::Founded(digest) => put_varints(out, [44, group, digest.into()]),
         }
     }
 
@@ -188,6 +191,7 @@ impl Change {
             }),
             42 => Change::DropSnapshot { file: fields.varint()? },
             43 => Change::Metadata(fields.bytes()?.into()),
+            44 => Change::Founded(fields.offset()?),
             _ => return Err(UNKNOWN),
         })
     }

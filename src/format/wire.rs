@@ -91,10 +91,6 @@ impl<'a> Reader<'a> {
         self.array().map(u8::from_le_bytes)
     }
 
-    pub fn u16(&mut self) -> Decoded<u16> {
-        self.array().map(u16::from_le_bytes)
-    }
-
     pub fn u32(&mut self) -> Decoded<u32> {
         self.array().map(u32::from_le_bytes)
     }

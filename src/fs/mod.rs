@@ -1,29 +1,34 @@
-//! The file-system trait that every operation of a store goes through.
+//! The file-system traits that every operation of a store goes through.
 //!
-//! [`OsFileSystem`] is the default. Implement [`FileSystem`] to put something else underneath,
-//! such as encryption, and pass it to `Options::file_system`.
+//! [`OsFileSystem`] is the default. Implement [`FileSystem`] to watch a store's I/O or to make it
+//! fail in tests, and pass it to `Options::file_system`.
+//!
+//! Do not encrypt here. The store writes the same offsets of a file again and again, so a stream
+//! cipher that is keyed by the offset would use its key stream twice. Encrypt the volume instead.
 
 mod os;
 
+use std::any::Any;
 use std::ffi::OsString;
 use std::fmt::Debug;
-use std::hash::{BuildHasher, RandomState};
 use std::io;
+use std::ops::Range;
 use std::path::Path;
 
 pub use os::OsFileSystem;
-pub(crate) use os::huge_pages;
+pub(crate) use os::{NO_DESCRIPTORS, UNREADABLE, huge_pages};
 
-/// The smallest sector. Every sector size is a power of two from this to [`PAGE`].
-pub const SECTOR: usize = 512;
-
-/// The largest sector, and the most that a buffer's address needs to be aligned to.
-pub const PAGE: usize = 4096;
+/// The unit in which the store writes: 4 KiB.
+///
+/// A power cut may spoil the whole physical sector that was being written, also on a disk that
+/// pretends to have smaller ones. So no write ever shares one with acknowledged data.
+pub const SECTOR: usize = 4096;
 
 /// How a file is opened.
 ///
-/// In every mode but `Read` the implementation may bypass the cache, so the store keeps offsets,
-/// lengths and buffer addresses at multiples of [`File::sector`].
+/// Every mode but `Read` must show what the device holds, and never pages that a failed sync left
+/// in the cache. In those modes the store keeps offsets, lengths and buffer addresses at multiples
+/// of [`SECTOR`], so the implementation may use direct I/O.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
     /// Reading through the cache, of a file that nobody writes any more.
@@ -48,41 +53,90 @@ pub enum Access {
 /// Holds a directory's lock until dropped.
 pub type Lock = Box<dyn Debug + Send + Sync>;
 
-/// Directories and the names in them.
+/// The Unix user and group that a file belongs to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Owner {
+    /// The user's id.
+    pub user: u32,
+    /// The group's id.
+    pub group: u32,
+}
+
+/// What a name in a directory stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Metadata {
+    /// It is a regular file, and not a directory, a pipe or a device.
+    pub is_file: bool,
+    /// Its length in bytes.
+    pub len: u64,
+    /// While the file is open, no other file that takes its name has the same number.
+    pub id: u64,
+    /// `None` where new files get their permissions from the directory.
+    pub owner: Option<Owner>,
+}
+
+/// The way to directories.
 ///
-/// A creation, rename or removal is durable only after [`sync_dir`](Self::sync_dir) on the
-/// directory that holds the name. A full disk is [`io::ErrorKind::StorageFull`] or
-/// [`io::ErrorKind::QuotaExceeded`].
+/// A full disk is [`io::ErrorKind::StorageFull`] or [`io::ErrorKind::QuotaExceeded`], in this trait
+/// and those that it leads to. An unreadable sector and a lack of descriptors are the operating
+/// system's own errors, such as `EIO` and `EMFILE`.
 pub trait FileSystem: Debug + Send + Sync + 'static {
-    /// Creates an empty file that only its owner can use. Fails if the name is taken.
-    fn create(&self, path: &Path) -> io::Result<()>;
-
-    /// Opens a file that exists.
-    fn open(&self, path: &Path, mode: Mode) -> io::Result<Box<dyn File>>;
-
-    /// Renames a file atomically, over any file at `to`.
-    fn rename(&self, from: &Path, to: &Path) -> io::Result<()>;
-
-    /// Removes a file. Handles that are open on it keep working.
-    fn remove(&self, path: &Path) -> io::Result<()>;
-
-    /// Creates one directory that only its owner can use. Fails if the name is taken.
-    fn create_dir(&self, path: &Path) -> io::Result<()>;
-
-    /// The names in a directory, in any order.
-    fn list(&self, dir: &Path) -> io::Result<Vec<OsString>>;
-
-    /// Makes the names in a directory durable.
-    fn sync_dir(&self, dir: &Path) -> io::Result<()>;
-
-    /// Locks a directory without writing to it, or fails with [`io::ErrorKind::WouldBlock`].
-    /// The lock ends with its holder's process.
-    fn lock(&self, dir: &Path, access: Access) -> io::Result<Lock>;
+    /// Opens a directory that exists. The handle stays with it if it is renamed.
+    fn open_dir(&self, path: &Path) -> io::Result<Box<dyn Directory>>;
 
     /// An unpredictable number, for salts and ids. It is here so that a simulation can be replayed.
     fn random(&self) -> u64 {
-        RandomState::new().hash_one(())
+        getrandom::u64().expect("the system gives no random numbers")
     }
+
+    /// Asked before the store starts a thread. It is here so that a simulation can refuse one.
+    fn admit_thread(&self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// An open directory, and the names in it.
+///
+/// A creation, rename or removal is durable only after [`sync`](Self::sync) on the directory that
+/// holds the name. Where a call takes a second directory, that came from the same [`FileSystem`].
+pub trait Directory: Any + Debug + Send + Sync {
+    /// Creates an empty file that only its owner can use. Fails if the name is taken. A process
+    /// that may give files away gives it to `owner`.
+    fn create(&self, name: &str, owner: Option<Owner>) -> io::Result<()>;
+
+    /// The same for a directory. Its name need not be Unicode.
+    fn create_dir(&self, name: &Path, owner: Option<Owner>) -> io::Result<()>;
+
+    /// Opens a regular file that exists. Anything else fails without blocking.
+    fn open(&self, name: &str, mode: Mode) -> io::Result<Box<dyn File>>;
+
+    /// Opens a directory within this one.
+    fn open_dir(&self, name: &Path) -> io::Result<Box<dyn Directory>>;
+
+    /// Describes a name, without opening it. The name `.` is this directory.
+    fn metadata(&self, name: &str) -> io::Result<Metadata>;
+
+    /// Renames a file atomically, over any file at `to`.
+    fn rename(&self, from: &str, to_dir: &dyn Directory, to: &str) -> io::Result<()>;
+
+    /// Gives a file a second name, which must be free. Not every file system can.
+    fn link(&self, from: &str, to_dir: &dyn Directory, to: &str) -> io::Result<()>;
+
+    /// Removes a file. Handles that are open on it keep working.
+    fn remove(&self, name: &str) -> io::Result<()>;
+
+    /// The names, in any order.
+    fn list(&self) -> io::Result<Vec<OsString>>;
+
+    /// Makes the names durable.
+    fn sync(&self) -> io::Result<()>;
+
+    /// Locks the directory, or fails with [`io::ErrorKind::WouldBlock`]. The lock ends with its
+    /// holder's process.
+    fn lock(&self, access: Access) -> io::Result<Lock>;
+
+    /// The space that is free for this process on the directory's volume.
+    fn free_bytes(&self) -> io::Result<u64>;
 }
 
 /// An open file.
@@ -106,6 +160,11 @@ pub trait File: Debug + Send + Sync {
     /// with [`io::ErrorKind::Unsupported`].
     fn allocate(&self, len: u64) -> io::Result<()>;
 
-    /// The unit in which this file is written: a power of two from [`SECTOR`] to [`PAGE`].
-    fn sector(&self) -> usize;
+    /// Gives the file blocks of its own wherever `range` shares them with a copy, so that writing
+    /// there needs no free space. Where that cannot be done, it does nothing. On a nearly full
+    /// disk it may fail although nothing is shared.
+    fn unshare(&self, range: Range<u64>) -> io::Result<()> {
+        let _ = range;
+        Ok(())
+    }
 }

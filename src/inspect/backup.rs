@@ -6,6 +6,7 @@ use super::finding::ensure_sound;
 use super::rebuild::{self, Blueprint, Draft, Source};
 use super::view::StoreView;
 use super::{Info, Inspector};
+use crate::engine::Capture;
 use crate::error::{Quarantine, Result};
 use crate::fs::Access;
 use crate::state::State;
@@ -18,17 +19,10 @@ impl Store {
     /// Until it is done, compaction gives back no space. See [`Inspector::backup`].
     pub fn backup(&self, to: impl AsRef<Path>) -> Result<Info> {
         let engine = self.engine();
-        let view = {
-            let core = engine.core.lock();
-            StoreView::new(&engine.dir, core.groups.values())
-        };
-        engine.flush()?;
-        let state = {
-            let file = engine.state_file.lock();
-            let State { identity, next_segment, next_epoch, .. } = *file.state();
-            State { identity, next_segment, next_epoch, ..State::default() }
-        };
-        let inspector = Inspector::new(engine.dir.path()).options(engine.options.clone());
+        let Capture { groups, identity, next_segment, next_epoch } = engine.capture()?;
+        let view = StoreView::new(engine.dir(), groups);
+        let state = State { identity, next_segment, next_epoch, ..State::default() };
+        let inspector = Inspector::new(self.path()).options(engine.options().clone());
         inspector.copy_store(&view, &state, to.as_ref())
     }
 }
@@ -58,14 +52,13 @@ impl Inspector {
         let blueprint = Blueprint { identity: state.identity, mark, groups: drafts.collect() };
         let (next_segment, next_epoch) = (state.next_segment, state.next_epoch);
 
-        let dir = view.files.dir.other(to)?;
-        dir.establish()?;
+        let dir = view.dir().establish_other(to)?;
         // Before the lock too, so that a store in the way is named as such even if it is in use.
         dir.check_empty()?;
         let lock = dir.lock(Access::Exclusive)?;
         dir.check_empty()?;
         let source = Source { view, next_segment, next_epoch };
-        rebuild::publish(&dir, self.write_files(source, &blueprint, &dir)?)?;
+        rebuild::publish(&dir, &self.write_files(source, &blueprint, &dir)?)?;
         drop(lock);
         Inspector::new(dir.path())
             .options(crate::Options { archive: None, ..self.options.clone() })

@@ -5,13 +5,18 @@ use std::ops::{Range, RangeInclusive};
 
 use raft::eraftpb::Entry;
 
-use super::archive::Archive;
+use super::archive::{Archive, Archived};
 use super::examine::{Examined, Subject};
-use super::view::{self, Place};
+use super::progress::Meter;
+use super::view::StoreView;
 use super::{Chunk, Finding, Inspector, snapshot};
-use crate::error::{Damage, Error, Result};
+use crate::damage::Damage;
+use crate::error::{Error, Result};
 use crate::fs::Access;
-use crate::segment::Descriptors;
+use crate::segment::Place;
+
+/// Takes a group's next entries, or the damage that costs some.
+type Report<'a> = &'a mut dyn FnMut(u64, Result<&mut [Entry], Damage>) -> Result<()>;
 
 impl Inspector {
     /// Passes each entry within `range` to `visit`, with its group: of one group, or of all.
@@ -27,16 +32,20 @@ impl Inspector {
         mut visit: impl FnMut(u64, &Entry) -> io::Result<()>,
     ) -> Result<()> {
         let range = *range.start()..range.end().saturating_add(1);
-        let mut visit = |group, entries: &[Entry]| {
-            entries.iter().try_for_each(|entry| visit(group, entry)).map_err(Error::Application)
-        };
-        let damage = match self.examine(Access::Shared)? {
-            Subject::Store(store) => self.stored_entries(&store, group, range, &mut visit)?,
-            Subject::Archive(archive) => {
-                self.archived_entries(&archive, group, range, &mut visit)?
+        let mut first = None;
+        let mut report = |group, read: Result<&mut [Entry], Damage>| match read {
+            Ok(entries) => {
+                entries.iter().try_for_each(|it| visit(group, it)).map_err(Error::Application)
             }
+            Err(damage) => Ok(_ = first.get_or_insert(damage)),
         };
-        damage.map_or(Ok(()), |damage| Err(damage.into()))
+        match self.examine(Access::Shared)? {
+            Subject::Store(store) => self.stored_entries(&store, group, range, &mut report)?,
+            Subject::Archive(archive) => {
+                self.archived_entries(&archive, group, range, &mut report)?
+            }
+        }
+        first.map_or(Ok(()), |damage| Err(damage.into()))
     }
 
     fn stored_entries(
@@ -44,31 +53,28 @@ impl Inspector {
         store: &Examined,
         only: Option<u64>,
         range: Range<u64>,
-        visit: &mut dyn FnMut(u64, &[Entry]) -> Result<()>,
-    ) -> Result<Option<Damage>> {
+        report: Report,
+    ) -> Result<()> {
         let view = &store.view;
         only.map(|id| view.group(id)).transpose()?;
         let groups = || view.groups.iter().filter(|(id, _)| only.is_none_or(|only| only == **id));
         let meter = self.meter("reading", groups().map(|(_, group)| group.bytes).sum());
         // Without a state file, what the log is can only be guessed.
-        let unsure = Finding::first_fatal(&store.findings);
-        let mut first = unsure.filter(|_| store.copies.is_none()).map(|it| it.damage.clone());
+        if let Some(unsure) =
+            Finding::first_fatal(&store.findings).filter(|_| store.copies.is_none())
+        {
+            report(0, Err(unsure.damage.clone()))?;
+        }
         for (&id, group) in groups() {
-            let is_wanted = |lost: &&Damage| !within(view::entries(lost), &range).is_empty();
-            first = first.or(group.lost.iter().find(is_wanted).cloned());
+            let lost = group.lost.iter().find(|lost| !within(lost.lost(), &range).is_empty());
+            lost.map_or(Ok(()), |lost| report(id, Err(lost.clone())))?;
             for place in &group.places {
-                let mut wanted = within(place.indexes.clone(), &range);
-                while let Err(error) =
-                    view.read(id, wanted.clone(), &meter, |entries| visit(id, entries))
-                {
-                    let Error::Damaged(damage) = error else { return Err(error) };
-                    let damage = store.narrow(place, *damage, &mut None)?;
-                    wanted.start = view::entries(&damage).end;
-                    first.get_or_insert(damage);
-                }
+                let place =
+                    Place { indexes: within(place.indexes.clone(), &range), ..place.clone() };
+                view.read_place(id, &place, &meter, |read| report(id, read))?;
             }
         }
-        Ok(first)
+        Ok(())
     }
 
     fn archived_entries(
@@ -76,27 +82,24 @@ impl Inspector {
         archive: &Archive,
         only: Option<u64>,
         range: Range<u64>,
-        visit: &mut dyn FnMut(u64, &[Entry]) -> Result<()>,
-    ) -> Result<Option<Damage>> {
-        let files = Descriptors::new(archive.dir.clone());
-        let (meter, mut first) = (self.meter("reading", archive.bytes()), None);
+        report: Report,
+    ) -> Result<()> {
+        let view = StoreView::new(&archive.dir, Default::default());
+        let meter = self.meter("reading", archive.bytes());
         for &(number, _) in &archive.segments {
-            let (salt, frames) = archive.scan(number, &meter)?;
-            first = first.or(frames.breaks.into_iter().next().map(|it| it.damage));
-            for piece in frames.pieces {
-                let (segment, runs) = piece.into_segment(number, salt);
-                for (run, stretch) in (0..).zip(runs.iter().map(|run| run.stretch)) {
-                    let (id, indexes) =
-                        (stretch.group, within(stretch.first..stretch.end(), &range));
-                    if only.is_none_or(|only| only == id) {
-                        let (term, segment) = (stretch.term, segment.clone());
-                        let place = Place { indexes: indexes.clone(), term, segment, run };
-                        place.read(&files, id, indexes, |entries| visit(id, entries))?;
-                    }
+            let Archived { readable, damage } = archive.scan(number, &meter)?;
+            damage.into_iter().try_for_each(|damage| report(0, Err(damage)))?;
+            let Some((segment, runs)) = readable else { continue };
+            for (run, stretch) in (0..).zip(runs.iter().map(|run| run.stretch)) {
+                let (id, indexes) = (stretch.group, within(stretch.first..stretch.end(), &range));
+                if only.is_none_or(|only| only == id) {
+                    let place =
+                        Place { indexes, term: stretch.term, segment: segment.clone(), run };
+                    view.read_place(id, &place, &Meter::silent(), |read| report(id, read))?;
                 }
             }
         }
-        Ok(first)
+        Ok(())
     }
 
     /// Passes each chunk of a snapshot to `visit`: the one at `index`, or the newest. `group` may be
@@ -107,7 +110,7 @@ impl Inspector {
         index: Option<u64>,
         mut visit: impl FnMut(Chunk) -> io::Result<()>,
     ) -> Result<()> {
-        let Examined { dir, view, .. } = &self.examine_store(Access::Shared)?;
+        let Examined { view, .. } = &self.examine_store(Access::Shared)?;
         let only = view.groups.keys().next().filter(|_| view.groups.len() == 1);
         let Some(id) = group.or(only.copied()) else {
             return Err(Error::Invalid {
@@ -124,7 +127,9 @@ impl Inspector {
             });
         };
         let meter = self.meter("reading", info.len);
-        snapshot::walk(dir, id, info, &meter, |chunk| visit(chunk).map_err(Error::Application))
+        snapshot::walk(view.dir(), id, info, &meter, |chunk| {
+            visit(chunk).map_err(Error::Application)
+        })
     }
 }
 

@@ -1,6 +1,8 @@
 //! What can be wrong with a store, and what to do about it.
 
-use crate::error::{Damage, Result};
+use crate::damage::Damage;
+use crate::disk::Name;
+use crate::error::Result;
 
 /// What a fault means for the node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,6 +28,8 @@ pub struct Finding {
     pub damage: Damage,
     /// What to do next.
     pub advice: &'static str,
+    #[cfg_attr(feature = "serde", serde(skip))]
+    pub(super) kind: Kind,
 }
 
 impl Finding {
@@ -41,17 +45,18 @@ pub fn ensure_sound(findings: &[Finding]) -> Result<()> {
 }
 
 /// The kinds of fault, as far as their impact or their advice differs.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Log,
-    Snapshot,
+    Snapshot(Name),
     State,
     Archive,
     StateCopy,
+    Header,
     TornTail,
     Index,
     DeadBytes,
-    OldSnapshot,
+    OldSnapshot(Name),
     Foreign,
 }
 
@@ -62,7 +67,7 @@ impl Kind {
             Kind::Log => {
                 (Fatal, "run `repair` to see what can be saved, or `rejoin` as a new node")
             }
-            Kind::Snapshot => (
+            Kind::Snapshot(_) => (
                 Fatal,
                 "run `repair`, which falls back on an older snapshot or on the log if it can",
             ),
@@ -73,14 +78,15 @@ impl Kind {
             ),
             Kind::Archive => (Fatal, "no node needs this file: take another copy of it, if any"),
             Kind::StateCopy => (Healed, "none: the next open writes it again from the other copy"),
+            Kind::Header => (Healed, "none: the next open writes it again"),
             Kind::TornTail => {
                 (Healed, "none: it was never acknowledged, and the next open drops it")
             }
             Kind::Index => (Healed, "none: the node rebuilds it in memory. `repair` rewrites it"),
             Kind::DeadBytes => (Harmless, "no live entry is there, but check the disk"),
-            Kind::OldSnapshot => (Harmless, "a newer snapshot replaces it, but check the disk"),
+            Kind::OldSnapshot(_) => (Harmless, "a newer snapshot replaces it, but check the disk"),
             Kind::Foreign => (Harmless, "the node leaves it alone. `repair` moves it aside"),
         };
-        Finding { impact, damage, advice }
+        Finding { impact, damage, advice, kind: self }
     }
 }

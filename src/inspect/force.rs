@@ -174,7 +174,8 @@ fn force(
         state.apply(&Change::Compact { index: 1, term });
         state.applied = state.applied.max(first_is_void.into());
     }
-    state.memberships = vec![(state.compacted, membership.clone().into())];
+    (state.founding, state.memberships) =
+        (None, vec![(state.compacted, membership.clone().into())]);
     state.snapshots = state.snapshot().copied().into_iter().collect();
     let Some(term) = state.term.checked_add(1) else { return refuse("store", "no term is left") };
     (state.term, state.vote, state.commit) = (term, 0, now.last);

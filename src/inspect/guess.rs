@@ -5,8 +5,6 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::progress::Meter;
-use super::salvage::Remains;
 use super::snapshot;
 use crate::disk::{Dir, Name, Stage};
 use crate::error::{Error, Result};
@@ -14,13 +12,14 @@ use crate::format::block::Stretch;
 use crate::format::header::Kind;
 use crate::format::record::{Change, SnapshotInfo};
 use crate::fs::Mode;
+use crate::recovery::{Plan, Survey};
 use crate::state::{GroupState, Reading, SegmentState, State};
 
-pub fn guess(dir: &Dir, names: &[Name], meter: &Meter) -> Result<(State, Remains)> {
-    let mut state = with_segments(dir, names)?;
-    let remains = Remains::gather(dir, &state, &[], meter)?;
+pub fn guess(dir: &Dir, names: Vec<Name>) -> Result<(State, Plan)> {
+    let mut state = with_segments(dir, &names)?;
+    let survey = Survey::of(dir, names.clone(), &state)?;
     let mut written = BTreeMap::<u64, Vec<Stretch>>::new();
-    for run in remains.pieces.iter().flat_map(|(_, runs, _)| runs) {
+    for run in survey.runs() {
         written.entry(run.stretch.group).or_default().push(run.stretch);
     }
     for (&id, stretches) in &written {
@@ -36,14 +35,17 @@ pub fn guess(dir: &Dir, names: &[Name], meter: &Meter) -> Result<(State, Remains
     for (id, group) in &mut state.groups {
         join(group, written.get(id).map_or(&[], Vec::as_slice));
     }
-    Ok((state, remains))
+    let plan = Plan::new(dir, &state, survey);
+    Ok((state, plan))
 }
 
 /// What is left of the state file, however old, with the segments that are there now.
 fn with_segments(dir: &Dir, names: &[Name]) -> Result<State> {
     let mut headers = Vec::new();
     for &name in names {
-        if let Name::Segment(number) = name {
+        if let Name::Segment(number) = name
+            && dir.metadata(name)?.is_some()
+        {
             let header = dir.open(name, Mode::Read)?.header(Kind::Segment)?;
             headers.extend(header.ok().filter(|header| header.number == number));
         }

@@ -3,11 +3,11 @@
 use std::ops::RangeInclusive;
 
 use super::examine::{Examined, Subject};
-use super::view::GroupView;
 use super::{Finding, Inspector, Members};
 use crate::disk::Name;
 use crate::error::{Identity, Quarantine, Result};
 use crate::fs::Access;
+use crate::log::GroupView;
 use crate::snapshot::file_name;
 
 /// What a directory holds.
@@ -112,14 +112,14 @@ impl Inspector {
                 }
             };
         let segments = state.segments.iter().map(|(&number, it)| {
-            segment(number, sizes.get(&Name::Segment(number)).copied(), it.end.is_some())
+            segment(number, sizes.get(&Name::Segment(number)).copied().flatten(), it.end.is_some())
         });
         Ok(Info {
             archive: false,
             identity: state.identity,
             mark: state.quarantine,
             clean: state.closed.is_some(),
-            disk_bytes: sizes.values().sum(),
+            disk_bytes: sizes.values().flatten().sum(),
             groups: view
                 .groups
                 .iter()

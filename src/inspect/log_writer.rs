@@ -7,11 +7,12 @@ use raft::eraftpb::Entry;
 use crate::disk::{Appender, Dir, Name};
 use crate::error::Result;
 use crate::format::block::Block;
-use crate::format::frame::{self, FrameHeader, HEADER_LEN, Salt};
-use crate::format::header::{FIRST_FRAME, Header, Kind};
+use crate::format::frame::{self, HEADER_LEN, Salt};
+use crate::format::header::FIRST_FRAME;
 use crate::format::index::Index;
-use crate::fs::{Mode, PAGE};
+use crate::fs::{Mode, SECTOR};
 use crate::options::Options;
+use crate::segment;
 use crate::state::{GroupState, SegmentState, State};
 
 /// Large enough that padding hardly counts, and small enough that one fault costs little.
@@ -93,9 +94,7 @@ impl<'a> LogWriter<'a> {
     fn begin_segment(&self) -> Result<OpenSegment> {
         let (number, salt) = (self.next_segment, Salt(self.dir.random()));
         let mut file = Appender::new(self.dir.create(Name::Segment(number), Mode::Write)?, 0)?;
-        let mut header = Header::new(self.store, number, salt, 0).encode(Kind::Segment);
-        header.resize(FIRST_FRAME as usize, 0);
-        file.write(&header)?;
+        file.write(&segment::header_sector(self.store, number, salt))?;
         let frame = vec![0; HEADER_LEN];
         Ok(OpenSegment { file, salt, index: Index::default(), frame, offset: FIRST_FRAME })
     }
@@ -104,10 +103,8 @@ impl<'a> LogWriter<'a> {
         let Some(mut open) = self.open.take() else { return Ok(()) };
         open.end_frame(&mut self.frames)?;
         let OpenSegment { mut file, salt, index, offset: end, .. } = open;
-        let mut seal = FrameHeader::END.encode(salt, end).to_vec();
-        seal.extend(index.encode(salt, end + HEADER_LEN as u64).0);
-        seal.resize(seal.len().next_multiple_of(PAGE), 0);
-        file.write(&seal)?;
+        file.write(&segment::encode_index(&index, salt, end).0)?;
+        file.pad();
         file.finish()?;
         self.sealed.insert(self.next_segment, SegmentState { salt, end: Some(end as u32) });
         self.next_segment += 1;
@@ -116,14 +113,13 @@ impl<'a> LogWriter<'a> {
 }
 
 impl OpenSegment {
-    /// Pads to a page, so that the file suits any disk.
     fn end_frame(&mut self, frames: &mut u64) -> Result<()> {
         let used = self.frame.len();
         if used == HEADER_LEN {
             return Ok(());
         }
         *frames += 1;
-        self.frame.resize(used.next_multiple_of(PAGE), 0);
+        self.frame.resize(used.next_multiple_of(SECTOR), 0);
         frame::finish(&mut self.frame, used, self.salt, self.offset, *frames);
         self.frame.chunks(FRAME_LEN).try_for_each(|piece| self.file.write(piece))?;
         self.offset += self.frame.len() as u64;

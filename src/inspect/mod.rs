@@ -21,7 +21,6 @@
 
 // Reading. Each module uses only those above it.
 mod finding;
-mod frames;
 mod members;
 mod progress;
 
@@ -29,8 +28,6 @@ mod snapshot;
 mod view;
 
 mod archive;
-mod salvage;
-
 mod guess;
 
 mod examine;

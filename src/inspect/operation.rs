@@ -3,16 +3,16 @@
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::ops::RangeInclusive;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::examine::Examined;
 use super::rebuild::{self, Blueprint, Draft, Source};
-use super::view::GroupView;
 use super::{Finding, Inspector, Members};
-use crate::disk::{Appender, Dir, Name};
+use crate::disk::{Appender, Name};
 use crate::error::{Identity, Quarantine, Result};
 use crate::format::record::Record;
 use crate::fs::Mode;
+use crate::log::GroupView;
 use crate::snapshot::file_name;
 use crate::state::{State, StateFile};
 
@@ -96,10 +96,10 @@ impl<'a> Operation<'a> {
         (findings, groups): (Vec<Finding>, Vec<GroupPlan>),
         advice: &'static str,
     ) -> Result<Self> {
-        let (_, others) = store.dir.list()?;
+        let (_, others) = store.view.dir().list()?;
         let mut folders = (1..).map(|number| OsString::from(format!("originals-{number}")));
         let folder = folders.find(|name| !others.contains(name));
-        let originals = folder.map(|name| store.dir.path().join(name));
+        let originals = folder.map(|name| store.view.dir().path().join(name));
         let Blueprint { identity, mark, .. } = blueprint;
         let old_mark = store.state.quarantine;
         let plan = Plan { findings, old_mark, groups, identity, mark, originals, advice };
@@ -114,13 +114,15 @@ impl<'a> Operation<'a> {
     /// Carries out the plan, which takes free space for a copy of the live entries, and of the
     /// newest snapshots if a membership is forced.
     ///
-    /// If it fails or the machine stops, the store is either the old one or the new one. Replaced
-    /// files then move to [`Plan::originals`]. If that is cut short, plan and apply again before the
-    /// node starts: opening deletes the replaced snapshots that have not moved yet.
+    /// If it fails or the machine stops, the store is either the old one or the new one, and every
+    /// replaced file is still there, in the directory or in [`Plan::originals`]. New files get the
+    /// owner of the old ones.
     pub fn apply(self) -> Result<Plan> {
         let Operation { inspector, store, blueprint, plan } = self;
-        let Some(originals) = &plan.originals else { return Ok(plan) };
-        let (dir, originals) = (&store.dir, store.dir.other(originals)?);
+        let Some(folder) = plan.originals.as_deref().and_then(Path::file_name) else {
+            return Ok(plan);
+        };
+        let dir = store.view.dir();
         let State { next_segment, next_epoch, .. } = store.state;
         let source = Source { view: &store.view, next_segment, next_epoch };
         let state = inspector.write_files(source, &blueprint, dir)?;
@@ -129,34 +131,44 @@ impl<'a> Operation<'a> {
             .flat_map(|(&id, group)| group.snapshots.iter().map(move |info| file_name(id, info)))
             .collect();
 
-        originals.establish()?;
-        for (&name, &len) in store.sizes.iter().filter(|(name, _)| matches!(name, Name::State(_))) {
-            let mut copy = Appender::new(originals.create(name, Mode::Write)?, 0)?;
-            copy.copy_from(&dir.open(name, Mode::Read)?, len)?;
-            copy.finish()?;
+        let replaced = || store.sizes.iter().filter(|(name, _)| !kept.contains(name));
+        let originals = dir.subdirectory(folder.as_ref(), dir.owner())?;
+        // The switch overwrites the state files, and opening the new store deletes the snapshots
+        // that it does not know. It leaves the segments of another store alone.
+        for (&name, &len) in replaced() {
+            match (name, len) {
+                (Name::Snapshot(..), Some(_)) if dir.link(name, &originals).is_ok() => {}
+                (Name::Snapshot(..) | Name::State(_), Some(len)) => {
+                    let mut copy = Appender::new(originals.create(name, Mode::Write)?, 0)?;
+                    copy.copy_from(&dir.open(name, Mode::Read)?, len)?;
+                    copy.finish()?;
+                }
+                _ => {}
+            }
         }
         originals.sync()?;
         retire_second_copy(&store)?;
-        rebuild::publish(dir, state)?;
-        move_aside(dir, store.sizes.keys().filter(|name| !kept.contains(name)), &originals)?;
+        rebuild::publish(dir, &state)?;
+        for (&name, len) in replaced() {
+            match (name, len) {
+                (Name::State(_) | Name::NewState, _) => {}
+                (Name::Snapshot(..), Some(_)) => dir.remove(name)?,
+                _ => dir.rename(name, &originals, name)?,
+            }
+        }
+        originals.sync()?;
+        dir.sync()?;
         Ok(plan)
     }
 }
 
 /// Leaves the old state in the first copy alone, so that one rename replaces it. If the copies
 /// are unusable already, neither is touched: alone, a stale one could pass for sound.
-fn retire_second_copy(Examined { dir, state, copies, .. }: &Examined) -> Result<()> {
-    let Some((copies, chosen)) = copies else { return Ok(()) };
+fn retire_second_copy(Examined { view, state, copies, .. }: &Examined) -> Result<()> {
+    let (dir, Some(copies)) = (view.dir(), copies) else { return Ok(()) };
     // The update covers a torn one, which a lone copy must not end in.
     let update = [Record::Durable { frame: state.durable_frame }];
-    StateFile::open(dir, state.clone(), copies, *chosen)?.update(&update)?;
+    StateFile::open(dir, state.clone(), copies)?.update(&update)?;
     dir.remove(Name::State(1))?;
-    dir.sync()
-}
-
-fn move_aside<'a>(dir: &Dir, names: impl Iterator<Item = &'a Name>, to: &Dir) -> Result<()> {
-    let mut data = names.filter(|name| !matches!(name, Name::State(_) | Name::NewState));
-    data.try_for_each(|&name| dir.rename(name, to, name))?;
-    to.sync()?;
     dir.sync()
 }

@@ -9,19 +9,20 @@ use std::collections::BTreeMap;
 use raft::eraftpb::{Entry, EntryType};
 
 use super::finding::Kind;
-use super::frames::Frames;
 use super::log_writer::LogWriter;
 use super::progress::Meter;
 use super::view::StoreView;
 use super::{Inspector, snapshot};
+use crate::damage::Damage;
 use crate::disk::{Appender, Dir, Name};
-use crate::error::{Damage, Identity, Quarantine, Result};
+use crate::error::{Identity, Quarantine, Result};
+use crate::format::header;
 use crate::format::membership::Membership;
 use crate::format::record::SnapshotInfo;
 use crate::fs::Mode;
-use crate::segment;
+use crate::segment::{self, Scan};
 use crate::snapshot::file_name;
-use crate::state::{GroupState, Reading, State, StateFile};
+use crate::state::{Copies, GroupState, State, StateFile};
 
 /// The store that is to be.
 #[derive(Debug)]
@@ -90,8 +91,8 @@ impl Inspector {
         to: &Dir,
         state: &mut State,
     ) -> Result<Vec<(u64, SnapshotInfo)>> {
-        let from = &view.files.dir;
-        let moves = |draft: &Draft| draft.forced.is_some() || from.path() != to.path();
+        let from = view.dir();
+        let moves = |draft: &Draft| draft.forced.is_some() || !from.is_same(to);
         let moved = plan.groups.values().filter(|draft| moves(draft));
         let lens = moved.flat_map(|draft| &draft.state.snapshots).map(|info| info.len);
         let logs = view.groups.values().map(|group| group.bytes);
@@ -147,25 +148,27 @@ impl Inspector {
             snapshot::walk(dir, *group, info, &meter, |_| Ok(()))?;
         }
         let findings = self.check_all(&segments, |&(&number, known)| {
-            let file = segment::open_checked(dir, state.store, number, known.salt)?;
-            let end = known.end.map_or(0, u64::from);
-            if segment::load_index(&file, known.salt, end)?.is_none() {
-                let path = dir.path_of(Name::Segment(number));
+            let file = dir.open_required(Name::Segment(number), Mode::ReadDirect)?;
+            let (end, path) = (known.end.map_or(0, u64::from), file.path());
+            if !file.header(header::Kind::Segment)?.is_ok_and(|it| it.salt == known.salt) {
+                return Err(Damage::at(path, 0, "the header is not whole").into());
+            } else if segment::load_index(&file, known.salt, end)?.is_none() {
                 return Err(Damage::at(path, end, "the index is not whole").into());
             }
-            let breaks = Frames::scan(file, known.salt, Some(end), &meter)?.breaks;
-            Ok(breaks.into_iter().map(|it| Kind::Log.at(it.damage)).collect())
+            let scan = Scan::thorough(file, known.salt, Some(end), &|bytes| meter.add(bytes))?;
+            let damage = scan.breaks().map(|it| &it.damage).chain(&scan.bad_entries);
+            Ok(damage.map(|it| Kind::Log.at(it.clone())).collect())
         })?;
         findings.into_iter().next().map_or(Ok(()), |finding| Err(finding.damage.into()))
     }
 }
 
 /// Makes `dir` the store that `state` describes, at one moment, and then adds the second copy.
-pub fn publish(dir: &Dir, state: State) -> Result<()> {
-    StateFile::create(dir, &state)?;
+pub fn publish(dir: &Dir, state: &State) -> Result<()> {
+    StateFile::create(dir, state)?;
     // An old second copy may be all that shows the old first one to be stale, so it goes last.
     dir.sync()?;
     dir.remove(Name::State(1))?;
-    let copies = [Reading::of(dir, 0)?, Reading::of(dir, 1)?];
-    StateFile::open(dir, state, &copies, 0).map(drop)
+    let (copies, state) = Copies::read(dir)?;
+    StateFile::open(dir, state, &copies).map(drop)
 }

@@ -3,13 +3,14 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
+use super::finding::Kind;
 use super::rebuild::{Blueprint, Draft};
-use super::view::{self, GroupView};
-use super::{GroupPlan, Impact, Inspector, Operation, snapshot};
-use crate::disk::{Dir, Name};
+use super::{GroupPlan, Inspector, Operation, snapshot};
+use crate::disk::Dir;
 use crate::error::{Quarantine, Result};
 use crate::format::record::Change;
 use crate::fs::Access;
+use crate::log::GroupView;
 use crate::snapshot::file_name;
 use crate::state::GroupState;
 
@@ -35,12 +36,9 @@ impl Inspector {
         let findings = self.verify_store(&store)?.findings;
         let (mut holes, mut bad_snapshots) = (HashMap::<u64, Vec<_>>::new(), Vec::new());
         for finding in &findings {
-            let damage = &finding.damage;
-            match (damage.path.file_name().and_then(Name::parse), damage.group) {
-                (Some(name @ Name::Snapshot(..)), _) => bad_snapshots.push(name),
-                (_, Some(id)) if finding.impact == Impact::Fatal => {
-                    holes.entry(id).or_default().push(view::entries(damage));
-                }
+            match (finding.kind, finding.damage.group) {
+                (Kind::Snapshot(file) | Kind::OldSnapshot(file), _) => bad_snapshots.push(file),
+                (Kind::Log, Some(id)) => holes.entry(id).or_default().push(finding.damage.lost()),
                 _ => {}
             }
         }
@@ -49,7 +47,7 @@ impl Inspector {
             let mut state = group.state.clone();
             state.snapshots.retain(|info| !bad_snapshots.contains(&file_name(id, info)));
             let holes = holes.get(&id).map_or(&[][..], Vec::as_slice);
-            let (draft, plan) = mend(&store.dir, id, group, state, holes)?;
+            let (draft, plan) = mend(store.view.dir(), id, group, state, holes)?;
             let is_changed = plan.lost.is_some() || draft.state != group.state;
             plans.extend(is_changed.then_some(plan));
             drafts.insert(id, draft);

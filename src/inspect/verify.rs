@@ -9,16 +9,16 @@ use std::{panic, thread};
 
 use super::examine::{Examined, Subject};
 use super::finding::Kind;
-use super::frames::Frames;
 use super::progress::Meter;
-use super::view::{self, Place};
 use super::{Finding, Inspector, snapshot};
-use crate::disk::{Found, Name};
-use crate::error::{Damage, Error, Quarantine, Result};
+use crate::damage::Damage;
+use crate::disk::{Break, Name, Trace};
+use crate::error::{Error, Quarantine, Result};
 use crate::format::header::FIRST_FRAME;
 use crate::format::record::SnapshotInfo;
 use crate::fs::{Access, Mode};
-use crate::segment;
+use crate::segment::{self, Place, Scan};
+use crate::snapshot::file_name;
 
 /// Enough to keep a fast disk busy, at a few megabytes each.
 const MOST_THREADS: usize = 4;
@@ -56,8 +56,8 @@ impl Inspector {
             Subject::Archive(archive) => {
                 let meter = self.meter("verifying", archive.bytes());
                 let findings = self.check_all(&archive.segments, |&(number, _)| {
-                    let breaks = archive.scan(number, &meter)?.1.breaks;
-                    Ok(breaks.into_iter().map(|it| Kind::Archive.at(it.damage)).collect())
+                    let damage = archive.scan(number, &meter)?.damage;
+                    Ok(damage.into_iter().map(|it| Kind::Archive.at(it)).collect())
                 })?;
                 Ok(Verification { findings, mark: None, bytes: archive.bytes() })
             }
@@ -85,11 +85,11 @@ impl Inspector {
         let mut findings = self.check_all(&files, |file| match *file {
             File::Segment { number, ref places } => store.check_segment(number, places, &meter),
             File::Snapshot { group, info, is_newest } => {
-                match snapshot::walk(&store.dir, group, info, &meter, |_| Ok(())) {
-                    Err(Error::Damaged(damage)) if is_newest => {
-                        Ok(vec![Kind::Snapshot.at(*damage)])
+                let kind = if is_newest { Kind::Snapshot } else { Kind::OldSnapshot };
+                match snapshot::walk(store.view.dir(), group, info, &meter, |_| Ok(())) {
+                    Err(Error::Damaged(damage)) => {
+                        Ok(vec![kind(file_name(group, info)).at(*damage)])
                     }
-                    Err(Error::Damaged(damage)) => Ok(vec![Kind::OldSnapshot.at(*damage)]),
                     walked => walked.map(|()| Vec::new()),
                 }
             }
@@ -128,7 +128,7 @@ impl Inspector {
 
 fn sort(findings: &mut Vec<Finding>) {
     findings.sort_by_cached_key(|Finding { impact, damage, .. }| {
-        (*impact, damage.path.clone(), damage.offset, damage.group, view::entries(damage).start)
+        (*impact, damage.path.clone(), damage.offset, damage.group, damage.lost().start)
     });
     findings.dedup();
 }
@@ -140,83 +140,55 @@ impl Examined {
         places: &[(u64, &Place)],
         meter: &Meter,
     ) -> Result<Vec<Finding>> {
-        // Recovery has refused this file. All that is left to learn is what can be read of it.
-        let Some(&end) = self.ends.get(&number) else { return self.read_live(places, None) };
+        // Recovery has found a hole in this file. All that is left to learn is what can be read.
+        let Some(&end) = self.ends.get(&number) else { return self.read_live(places, &[]) };
         let (name, known) = (Name::Segment(number), self.state.segments[&number]);
-        let file = self.dir.open(name, known.end.map_or(Mode::ReadDirect, |_| Mode::Read))?;
+        let file =
+            self.view.dir().open(name, known.end.map_or(Mode::ReadDirect, |_| Mode::Read))?;
         let has_index = end > FIRST_FRAME && known.end.or(self.state.closed) == Some(end as u32);
         let index = has_index.then(|| segment::load_index(&file, known.salt, end)).transpose()?;
-        let mut frames = Frames::scan(file, known.salt, Some(end), meter)?;
+        let scan = Scan::thorough(file, known.salt, Some(end), &|bytes| meter.add(bytes))?;
 
-        let at_end = |reason| Damage::at(self.dir.path_of(name), end, reason);
+        let at_end = |reason| Damage { reason, ..scan.stop.damage.clone() };
+        let breaks = Vec::from_iter(scan.breaks());
+        let mut is_suspect = !breaks.is_empty() || scan.bad_entries.is_some();
         let mut findings = Vec::new();
-        let mut is_suspect = !frames.breaks.is_empty();
-        match (index, &frames.pieces[..]) {
-            (Some(None), _) => findings.push(Kind::Index.at(at_end("the index is not whole"))),
-            (Some(Some(index)), [piece]) if !is_suspect => {
-                is_suspect = index.runs != piece.index.runs || index.extents != piece.index.extents;
+        match index {
+            Some(None) => findings.push(Kind::Index.at(at_end("the index is not whole"))),
+            Some(Some(index)) if !is_suspect => {
+                is_suspect = index.runs != scan.index.runs || index.extents != scan.index.extents;
                 if is_suspect {
                     findings.push(Kind::DeadBytes.at(at_end("the index differs from the frames")));
-                } else if frames.stop.0 != Found::EndMark {
+                } else if scan.stop.trace != Trace::EndMark {
                     findings.push(Kind::DeadBytes.at(at_end("the end mark is missing")));
                 }
             }
             _ => {}
         }
         if is_suspect {
-            let breaks = std::mem::take(&mut frames.breaks);
-            let lost = self.read_live(places, Some(frames))?;
-            let dead = breaks.into_iter().filter(|it| {
-                !lost.iter().any(|lost| (it.damage.offset..it.end).contains(&lost.damage.offset))
-            });
-            findings.extend(dead.map(|it| Kind::DeadBytes.at(it.damage)));
-            findings.extend(lost);
+            findings.extend(self.read_live(places, &breaks)?);
         }
         Ok(findings)
     }
 
-    /// Reads the live entries of one segment, and reports those that a node could not.
-    fn read_live(
-        &self,
-        places: &[(u64, &Place)],
-        mut frames: Option<Frames>,
-    ) -> Result<Vec<Finding>> {
-        let mut findings = Vec::new();
+    /// Reads the live entries of one segment. It reports those that a node could not read, and
+    /// those of `breaks` that cost none.
+    fn read_live(&self, places: &[(u64, &Place)], breaks: &[&Break]) -> Result<Vec<Finding>> {
+        let (mut losses, mut harmless) = (Vec::<Damage>::new(), breaks.to_vec());
         for &(group, place) in places {
-            let mut wanted = place.indexes.clone();
-            while let Err(error) = place.read(&self.view.files, group, wanted.clone(), |_| Ok(())) {
-                let Error::Damaged(damage) = error else { return Err(error) };
-                let damage = self.narrow(place, *damage, &mut frames)?;
-                wanted.start = view::entries(&damage).end;
-                findings.push(Kind::Log.at(damage));
-            }
+            self.view.read_place(group, place, &Meter::silent(), |read| {
+                let Err(damage) = read else { return Ok(()) };
+                harmless.retain(|it| !(it.damage.offset..it.end).contains(&damage.offset));
+                let (lost, group) = (damage.lost(), damage.group);
+                let before = losses.pop_if(|it| it.group == group && it.lost().end == lost.start);
+                losses.push(before.map_or(damage, |before| Damage {
+                    entries: Some(before.lost().start..=lost.end - 1),
+                    ..before
+                }));
+                Ok(())
+            })?;
         }
-        Ok(findings)
-    }
-
-    /// A failed read blames all the rest of `place`. This ends the loss where a whole frame goes
-    /// on. `frames` are those of its segment, which is scanned if need be.
-    pub(super) fn narrow(
-        &self,
-        place: &Place,
-        damage: Damage,
-        frames: &mut Option<Frames>,
-    ) -> Result<Damage> {
-        let Place { segment, term, .. } = place;
-        let frames = match frames {
-            Some(frames) => frames,
-            None => {
-                let file = self.dir.open(*segment.name, Mode::Read)?;
-                let end = Some(segment.written());
-                frames.insert(Frames::scan(file, segment.salt, end, &Meter::silent())?)
-            }
-        };
-        let (lost, group) = (view::entries(&damage), damage.group.expect("a read names its group"));
-        let later = frames.pieces.iter().filter(|piece| piece.bytes.start > damage.offset);
-        let resumes = later
-            .flat_map(|piece| piece.index.runs.iter().map(|run| run.stretch))
-            .filter(|it| (it.group, it.term) == (group, *term) && it.first > lost.start)
-            .fold(lost.end, |end, stretch| end.min(stretch.first));
-        Ok(damage.affecting(group, lost.start..=resumes - 1))
+        let harmless = harmless.into_iter().map(|it| Kind::DeadBytes.at(it.damage.clone()));
+        Ok(harmless.chain(losses.into_iter().map(|lost| Kind::Log.at(lost))).collect())
     }
 }

@@ -60,12 +60,20 @@ impl Cache {
 
     /// Gives `into` all that it still wants, which is from [`start`](Self::start) on.
     pub fn read(&self, into: &mut Collector) {
+        if into.is_done() {
+            return;
+        }
         if into.room.is_none() {
             into.entries.reserve((into.wanted.end - into.wanted.start) as usize);
         }
         let from = self.0.partition_point(|block| block.indexes.end <= into.wanted.start);
         for block in self.0.range(from..) {
-            into.take(block.indexes.clone(), block.term, &block.packed).expect("we packed them");
+            let Block { indexes, term, packed, .. } = block;
+            // Entries keep the whole block alive only if they are a good part of it.
+            let wanted = indexes.end.min(into.wanted.end) - into.wanted.start;
+            let shares = 4 * wanted >= indexes.end - indexes.start
+                && into.room.is_none_or(|room| room >= packed.len() as u64 / 4);
+            into.take(indexes.clone(), *term, packed, shares).expect("we packed them");
             if into.is_done() {
                 break;
             }

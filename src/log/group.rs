@@ -5,10 +5,10 @@ use std::sync::Arc;
 use super::cache::Cache;
 use super::ends::Ends;
 use super::{Fetches, Spans, Ticket};
-use crate::disk::Name;
+use crate::disk::{Name, SnapshotName};
 use crate::error::{Error, Result};
 use crate::format::record::Change;
-use crate::snapshot::{Request, SnapshotSet, file_name};
+use crate::snapshot::Catalog;
 use crate::state::GroupState;
 use crate::sync::{Mutex, MutexGuard};
 
@@ -37,14 +37,19 @@ pub struct GroupLog {
     /// The applied index that the application named for its restart.
     pub restarts_at: Option<u64>,
     pub removed: bool,
-    pub snapshots: SnapshotSet,
+    pub snapshots: Catalog,
     pub fetches: Option<Box<Fetches>>,
 }
 
 impl Group {
-    pub fn new(id: u64, state: GroupState, last: u64, spans: Spans) -> Arc<Self> {
-        let published = state.snapshots.iter().map(|info| Arc::new(file_name(id, info))).collect();
-        let snapshots = SnapshotSet { published, ..Default::default() };
+    pub fn new(
+        id: u64,
+        state: GroupState,
+        last: u64,
+        spans: Spans,
+        partial: Option<SnapshotName>,
+    ) -> Arc<Self> {
+        let snapshots = Catalog::new(id, &state.snapshots, partial);
         let queued_commit = state.commit;
         let log = GroupLog { state, last, spans, queued_commit, snapshots, ..Default::default() };
         let ends = Ends::default();
@@ -83,19 +88,15 @@ impl GroupLog {
         Error::OutsideLog { what, index, oldest: self.state.compacted, last: self.last }
     }
 
-    /// Applies a change to group `id`. Files that it makes useless go to `discard`.
-    pub fn apply(&mut self, id: u64, change: &Change, mut discard: impl FnMut(Arc<Name>)) {
+    /// Applies a change. Files that it makes useless go to `discard`.
+    pub fn apply(&mut self, change: &Change, discard: impl FnMut(Arc<Name>)) {
         self.state.apply(change);
         match *change {
             Change::Remove => {
                 self.removed = true;
                 self.drop_entries();
-                self.snapshots.published.drain(..).for_each(&mut discard);
-                self.snapshots
-                    .discard_before(id, u64::MAX)
-                    .into_iter()
-                    .map(Arc::new)
-                    .for_each(discard);
+                let received = self.snapshots.discard_before(u64::MAX).into_iter().map(Arc::new);
+                received.chain(self.snapshots.retain(&[])).for_each(discard);
                 (self.state.snapshots, self.state.metadata) = Default::default();
             }
             Change::Epoch(_) => self.drop_entries(),
@@ -106,16 +107,9 @@ impl GroupLog {
                 self.last = self.last.max(index);
                 self.restarts_at = self.restarts_at.filter(|&applied| applied >= index);
             }
-            Change::AddSnapshot(info) => {
-                self.snapshots.staged.retain(|staged| staged.info != info);
-                self.snapshots.published.push(Arc::new(file_name(id, &info)));
-                self.snapshots.request = Request::None;
-            }
+            Change::AddSnapshot(info) => self.snapshots.publish(&info),
             Change::DropSnapshot { .. } => {
-                let kept = &self.state.snapshots;
-                let is_dropped =
-                    |name: &mut Arc<Name>| kept.iter().all(|info| file_name(id, info) != **name);
-                self.snapshots.published.extract_if(.., is_dropped).for_each(discard);
+                self.snapshots.retain(&self.state.snapshots).into_iter().for_each(discard);
             }
             _ => {}
         }

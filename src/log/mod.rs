@@ -9,10 +9,12 @@ mod queue;
 pub mod rules;
 mod spans;
 mod tail;
+mod view;
 
 pub use cache::CacheBudget;
 pub use fetches::{Fetched, Fetches};
 pub use group::{Group, GroupLog};
 pub use queue::{Batch, Frame, Queue, Ticket, Waiter};
-pub use spans::Spans;
-pub use tail::{Full, Need, Room, Tail, Writable};
+pub use spans::{Span, Spans};
+pub use tail::{Full, Limit, Need, Room, Tail, Writable};
+pub use view::GroupView;

@@ -81,7 +81,11 @@ impl Queue {
     }
 
     pub fn check(&self) -> Result<()> {
-        self.failure.as_ref().map_or(Ok(()), |cause| Err(Error::Stopped { cause: cause.clone() }))
+        match &self.failure {
+            None => Ok(()),
+            Some(cause) if matches!(**cause, Error::Closed) => Err(Error::Closed),
+            Some(cause) => Err(Error::Stopped { cause: cause.clone() }),
+        }
     }
 
     /// The last batch if it `suits`, else a new one.
@@ -156,10 +160,13 @@ impl Queue {
         successor.into_iter().chain(done).map(|(_, waiter)| waiter).collect()
     }
 
-    /// Refuses all further writes, and returns whom to tell.
-    pub fn stop(&mut self, cause: Error) -> Vec<Waiter> {
-        self.failure.get_or_insert(Arc::new(cause));
+    /// Refuses all further writes. Only the first cause is kept.
+    pub fn fail(&mut self, cause: Error) {
+        self.failure.get_or_insert_with(|| Arc::new(cause));
         self.batches.clear();
+    }
+
+    pub fn take_waiters(&mut self) -> Vec<Waiter> {
         self.waiters.drain(..).map(|(_, waiter)| waiter).collect()
     }
 
@@ -184,6 +191,6 @@ impl Queue {
     }
 
     pub fn is_unattended(&self) -> bool {
-        !self.writing && self.unattended > self.durable
+        !self.writing && self.unattended > self.durable && self.failure.is_none()
     }
 }

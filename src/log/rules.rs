@@ -23,6 +23,7 @@ use crate::options::Options;
 /// A group and what the rules need to know of its store.
 #[derive(Clone, Copy)]
 pub struct Rules<'a> {
+    pub group: u64,
     pub log: &'a GroupLog,
     pub options: &'a Options,
     pub next_epoch: u64,
@@ -139,8 +140,8 @@ impl Rules<'_> {
             return Err(Error::OverwritesCommitted { index, commit: state.commit });
         }
         let mut changes = self.restart_log(index, header.term, header.membership.clone());
-        match self.log.snapshots.staged.iter().find(|staged| staged.header == *header) {
-            Some(staged) => changes.extend(self.add_snapshot(staged.info)),
+        match self.log.snapshots.staged(header) {
+            Some(info) => changes.extend(self.add_snapshot(info)),
             None if self.is_current(header) => {}
             None => return Err(Error::SnapshotMissing { index }),
         }
@@ -180,16 +181,37 @@ impl Rules<'_> {
     /// The first membership, at an index 1 that is compacted already. A joiner then always starts
     /// from a snapshot; fed from the log's start, it would apply changes to no membership.
     pub fn bootstrap(self, membership: &Membership) -> Result<Decision> {
-        let state = &self.log.state;
-        if state.memberships.first().is_some_and(|(_, oldest)| **oldest == *membership) {
-            return Ok(Decision::default());
+        let (state, digest) = (&self.log.state, membership.digest());
+        if self.log.last == 0 && state.term == 0 {
+            let mut changes = self.restart_log(1, 1, membership.clone());
+            changes.extend([
+                Change::Vote { term: 1, vote: 0 },
+                Change::Applied(1),
+                Change::Founded(digest),
+            ]);
+            return Ok(changes.into());
         }
-        if self.log.last > 0 || state.term > 0 {
-            return Err(Error::Invalid { what: "bootstrap", reason: "the store is not empty" });
+        // A replica that began from a snapshot, or whose membership was forced, cannot tell.
+        match state.founding.map_or(!state.memberships.is_empty(), |known| known == digest) {
+            true => Ok(Decision::default()),
+            false => Err(Error::AlreadyBegun { group: self.group }),
         }
-        let mut changes = self.restart_log(1, 1, membership.clone());
-        changes.extend([Change::Vote { term: 1, vote: 0 }, Change::Applied(1)]);
-        Ok(changes.into())
+    }
+
+    /// Has an empty log go on after `start`, with `membership` in force from `applied`.
+    pub fn begin_import(
+        self,
+        start: (u64, u64),
+        applied: u64,
+        membership: &Membership,
+    ) -> Decision {
+        let ((index, term), membership) = (start, Arc::new(membership.clone()));
+        Decision::from(vec![
+            Change::Compact { index, term },
+            Change::Epoch(self.next_epoch),
+            Change::Commit(index),
+            Change::Membership { index: applied, membership },
+        ])
     }
 
     pub fn set_membership(self, index: u64, membership: &Membership) -> Result<Decision> {
@@ -220,8 +242,7 @@ impl Rules<'_> {
 
     /// Gives a commit that waits in memory a record of its own.
     pub fn sync(self) -> Result<Decision> {
-        let is_waiting = self.log.state.commit > self.log.queued_commit;
-        Ok(Vec::from_iter(is_waiting.then(|| self.commit_through(0))).into())
+        Ok(Vec::from_iter(self.log.waiting_commit()).into())
     }
 
     pub fn mark_applied(self, index: u64) -> Result<Decision> {
@@ -257,6 +278,11 @@ impl Rules<'_> {
 }
 
 impl GroupLog {
+    /// The record for a commit that no batch carries yet.
+    pub fn waiting_commit(&self) -> Option<Change> {
+        (self.state.commit > self.queued_commit).then_some(Change::Commit(self.state.commit))
+    }
+
     /// The header for a snapshot of this node's state at `index`.
     pub fn snapshot_header(&self, id: u64, index: u64) -> Result<Header> {
         let reached = self.state.compacted.max(self.state.snapshot_index());
@@ -273,8 +299,7 @@ impl GroupLog {
 
     /// The newest snapshot, if the log goes on from it and it is not known to be damaged.
     pub fn current_snapshot(&self) -> Option<(Header, SnapshotInfo)> {
-        let info =
-            *self.state.snapshot().filter(|info| self.snapshots.damaged != Some(info.file))?;
+        let info = *self.state.snapshot().filter(|info| !self.snapshots.is_damaged(info))?;
         Some((self.snapshot_header(info.id, info.index).ok()?, info))
     }
 }
@@ -288,7 +313,7 @@ mod tests {
         let (mut log, options) = (GroupLog::default(), Options::new());
         log.state.metadata = [0; 10].into();
         let metadata_bytes = limits::STORE_METADATA_BYTES;
-        let rules = Rules { log: &log, options: &options, next_epoch: 0, metadata_bytes };
+        let rules = Rules { group: 0, log: &log, options: &options, next_epoch: 0, metadata_bytes };
         assert!(rules.set_metadata(&[1; 10]).is_ok());
         assert!(matches!(rules.set_metadata(&[1; 11]), Err(Error::TooLarge { .. })));
     }

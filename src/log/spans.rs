@@ -6,10 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::format::index::Run;
-use crate::segment::Segment;
-
-/// What a span costs its segment in index, beside its blocks.
-const INDEX_COST: u64 = 48;
+use crate::segment::{INDEX_COST, Place, Segment};
 
 /// The part of a run that is still in the log. It counts as live in its segment while it exists.
 #[derive(Debug)]
@@ -26,6 +23,12 @@ impl Span {
     fn new(indexes: Range<u64>, term: u64, segment: Arc<Segment>, run: u32, bytes: u32) -> Self {
         segment.live.fetch_add(u64::from(bytes) + INDEX_COST, Relaxed);
         Span { indexes, term, segment, run, bytes }
+    }
+
+    /// Where the entries are. A place keeps the file, but does not count as live in it.
+    pub fn place(&self) -> Place {
+        let Span { term, run, .. } = *self;
+        Place { indexes: self.indexes.clone(), term, segment: self.segment.clone(), run }
     }
 
     fn bytes_of(&self, part: &Range<u64>) -> u32 {
@@ -52,7 +55,7 @@ impl Drop for Span {
 pub struct Spans(VecDeque<Span>);
 
 impl Spans {
-    pub fn iter(&self) -> impl Iterator<Item = &Span> {
+    pub fn iter(&self) -> impl DoubleEndedIterator<Item = &Span> {
         self.0.iter()
     }
 
@@ -117,17 +120,5 @@ impl Spans {
                 u64::from(span.bytes_of(&(index.max(span.indexes.start)..span.indexes.end)))
             })
             .sum()
-    }
-
-    /// The first of `indexes` that no span holds, up to the next that one does.
-    pub fn first_gap(&self, indexes: Range<u64>) -> Option<Range<u64>> {
-        let mut next = indexes.start;
-        for span in &self.0 {
-            if span.indexes.start > next {
-                return Some(next..span.indexes.start);
-            }
-            next = span.indexes.end;
-        }
-        (next < indexes.end).then_some(next..indexes.end)
     }
 }

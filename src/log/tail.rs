@@ -7,13 +7,11 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use super::{Frame, Ticket};
-use crate::disk::{AlignedBuf, Handle};
+use crate::disk::{AlignedBuf, Handle, whole_sectors};
 use crate::format::block::Block;
 use crate::format::frame::HEADER_LEN;
 use crate::format::header::FIRST_FRAME;
 use crate::format::index;
-use crate::fs::PAGE;
-use crate::options::Options;
 use crate::segment::{Fill, Segment};
 
 /// A segment grows by doubling, in steps within these bounds.
@@ -52,6 +50,13 @@ impl Need {
     }
 }
 
+/// When a segment is full.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Limit {
+    pub bytes: u64,
+    pub entries: Option<u64>,
+}
+
 /// What must be done for there to be room.
 #[derive(Debug)]
 pub enum Room {
@@ -62,6 +67,7 @@ pub enum Room {
 
 #[derive(Debug, Default)]
 pub struct Tail {
+    pub limit: Limit,
     pub sealed: BTreeMap<u64, Arc<Segment>>,
     pub full: VecDeque<Full>,
     pub active: Option<Writable>,
@@ -75,8 +81,34 @@ pub struct Tail {
 }
 
 impl Tail {
+    pub fn new(last_frame: u64) -> Self {
+        Tail { last_frame, ..Tail::default() }
+    }
+
+    /// The length that a segment needs for what has been accepted into it.
+    pub fn len_needed(&self, segment: &Segment) -> u64 {
+        match &self.active {
+            Some(open) if open.segment.number == segment.number => {
+                Segment::len_for(self.end, self.fill.index_len)
+            }
+            _ if self.spares.iter().any(|it| it.segment.number == segment.number) => {
+                Segment::len_for(FIRST_FRAME, 0)
+            }
+            _ => segment.len(),
+        }
+    }
+
+    pub fn segment_count(&self) -> u64 {
+        (self.sealed.len() + self.full.len() + self.writable().count()) as u64
+    }
+
+    /// The segments that will still be written to.
+    pub fn writable(&self) -> impl Iterator<Item = &Writable> {
+        self.active.iter().chain(&self.spares)
+    }
+
     pub fn segments(&self) -> impl Iterator<Item = &Arc<Segment>> {
-        let open = self.active.iter().chain(&self.spares).map(|open| &open.segment);
+        let open = self.writable().map(|open| &open.segment);
         self.sealed.values().chain(self.full.iter().map(|full| &full.segment)).chain(open)
     }
 
@@ -97,19 +129,16 @@ impl Tail {
     }
 
     /// Rolls if that is due and possible, and tells what is still lacking for `need`.
-    pub fn make_room(&mut self, need: Need, ticket: Ticket, options: &Options) -> Option<Room> {
+    pub fn make_room(&mut self, need: Need, ticket: Ticket) -> Option<Room> {
         loop {
-            if let Some(Writable { segment, file }) = &self.active {
-                let sectors = |bytes: u64| bytes.next_multiple_of(file.sector() as u64);
+            if let Some(Writable { segment, .. }) = &self.active {
                 let index_len = self.fill.index_len + need.blocks * index::MAX_LEN_PER_BLOCK;
-                let len = sectors(self.end)
-                    + sectors(HEADER_LEN as u64 + need.bytes)
-                    + sectors(HEADER_LEN as u64 + index_len);
-                let entries = self.fill.entries + need.entries;
-                let fits = len <= options.segment_limit()
-                    && options.segment_entries.is_none_or(|most| entries <= most);
+                let end = whole_sectors(self.end) + HEADER_LEN as u64 + need.bytes;
+                let (len, entries) =
+                    (Segment::len_for(end, index_len), self.fill.entries + need.entries);
+                let fits = len <= self.limit.bytes
+                    && self.limit.entries.is_none_or(|most| entries <= most);
                 if fits || self.end == FIRST_FRAME {
-                    let len = len.next_multiple_of(PAGE as u64);
                     return (len > segment.len()).then(|| Room::Extend(segment.clone(), len));
                 }
             }
@@ -121,16 +150,16 @@ impl Tail {
 
     pub fn begin_frame(&mut self, mut buf: AlignedBuf) -> Frame {
         let to = self.active.clone().expect("room was made");
-        let offset = self.end.next_multiple_of(to.file.sector() as u64);
+        let offset = whole_sectors(self.end);
         self.last_frame += 1;
         buf.resize(HEADER_LEN);
         Frame { to, offset, number: self.last_frame, buf }
     }
 
     /// What to prepare next so that the writer never waits.
-    pub fn room_wanted(&self, options: &Options) -> Option<Room> {
+    pub fn room_wanted(&self) -> Option<Room> {
         let active = &self.active.as_ref()?.segment;
-        let (used, limit) = (self.end + self.fill.index_len, options.segment_limit());
+        let (used, limit) = (self.end + self.fill.index_len, self.limit.bytes);
         // Few and large steps: while a file is being extended, each durable write to it must flush
         // the file system's journal too.
         let step = used.next_power_of_two().clamp(LEAST_STEP, MOST_STEP);
@@ -139,7 +168,7 @@ impl Tail {
             return Some(Room::Extend(active.clone(), len));
         }
         let is_half_full = 2 * used >= limit
-            || options.segment_entries.is_some_and(|most| 2 * self.fill.entries >= most);
+            || self.limit.entries.is_some_and(|most| 2 * self.fill.entries >= most);
         let Some(Writable { segment: spare, .. }) = self.spares.front() else {
             return is_half_full.then_some(Room::AddSpare);
         };

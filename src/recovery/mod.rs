@@ -1,17 +1,19 @@
-//! Opening a store, in three steps: [`survey`] only reads, [`plan`] only decides, and [`apply`]
+//! Opening a store, in three steps: a [`Survey`] only reads, a [`Plan`] only decides, and [`apply`]
 //! makes what was decided durable. The operator's tools stop after the second.
 
 mod apply;
+mod judge;
 mod plan;
+mod repairs;
 mod replay;
 mod survey;
 
 use std::path::PathBuf;
 
 pub use apply::{Recovered, apply};
-pub use plan::{Plan, plan};
-pub use replay::Replay;
-pub use survey::{Stray, survey};
+pub use plan::{Fault, Plan};
+pub use repairs::Repairs;
+pub use survey::{Survey, list_store};
 
 /// What opening a store found, and what it did about it. None of it lost acknowledged data:
 /// where that is damaged, opening fails.
@@ -23,7 +25,8 @@ pub struct RecoveryReport {
     pub clean: bool,
     /// The file and offset of a last write that was never acknowledged, and was dropped.
     pub torn_tail: Option<(PathBuf, u64)>,
-    /// Copies of the state file that were damaged or behind, and were written again.
+    /// Copies of the state file that were damaged or behind, and segments whose header was damaged.
+    /// They were written again.
     pub healed: Vec<PathBuf>,
     /// Sealed segments whose index was unusable, and was rebuilt in memory.
     pub rescanned: Vec<PathBuf>,

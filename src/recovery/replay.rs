@@ -1,71 +1,134 @@
 //! Building each group's log from the runs of all segments.
+//!
+//! Besides the entries that it held, a hole may hide an overwrite. So entries from before one count
+//! only if something shows that they still stand. An *era* is the stretch between two holes, and its
+//! number is that of the holes before it.
 
 use std::collections::HashMap;
-use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+use super::judge::Hole;
+use crate::damage::Damage;
 use crate::format::index::Run;
-use crate::log::{Group, Spans};
+use crate::log::{Span, Spans};
 use crate::segment::Segment;
 use crate::state::{GroupState, State};
 
+/// One group's log.
 #[derive(Debug)]
-pub struct Replay(HashMap<u64, Replayed>);
-
-#[derive(Debug)]
-struct Replayed {
-    state: GroupState,
-    last: u64,
-    spans: Spans,
+pub struct Replayed {
+    pub id: u64,
+    pub state: GroupState,
+    pub last: u64,
+    pub spans: Spans,
+    /// In order, each with its entries. The last may say that the log's end is unknown.
+    pub lost: Vec<Damage>,
+    /// Its commit at the end of each era in which it wrote, if there are holes.
+    commits: Vec<(usize, u64)>,
 }
 
-/// Entries that a group should have and does not.
 #[derive(Debug)]
-pub struct Loss {
-    pub group: u64,
-    pub entries: RangeInclusive<u64>,
+pub struct Replay<'a> {
+    /// By id.
+    groups: Vec<Replayed>,
+    positions: HashMap<u64, usize>,
+    holes: &'a [Hole],
 }
 
-impl Replay {
-    pub fn new(state: &State) -> Self {
+fn era(holes: &[Hole], segment: u64, run: u32) -> usize {
+    holes.partition_point(|hole| hole.before <= (segment, run))
+}
+
+impl<'a> Replay<'a> {
+    pub fn new(state: &State, holes: &'a [Hole]) -> Self {
         let groups = state.groups.iter().filter(|(_, group)| !group.provisional);
-        let begin = |state: &GroupState| Replayed {
-            last: state.compacted,
+        let groups = Vec::from_iter(groups.map(|(&id, state)| Replayed {
+            id,
             state: state.clone(),
+            last: state.compacted,
             spans: Spans::default(),
-        };
-        Replay(groups.map(|(&id, state)| (id, begin(state))).collect())
+            lost: Vec::new(),
+            commits: Vec::new(),
+        }));
+        let positions = groups.iter().map(|group| group.id).zip(0..).collect();
+        Replay { groups, positions, holes }
     }
 
     /// Segments come in order.
     pub fn add(&mut self, segment: &Arc<Segment>, runs: &[Run]) {
         for (number, run) in (0..).zip(runs) {
             let stretch = run.stretch;
-            let Some(group) = self.0.get_mut(&stretch.group) else { continue };
-            if stretch.epoch == group.state.epoch {
-                if stretch.end() > group.state.compacted + 1 {
-                    group.spans.put(segment, number, *run);
-                } else {
-                    group.spans.remove(stretch.last + 1..u64::MAX);
-                }
-                group.spans.remove(0..group.state.compacted + 1);
-                group.last = stretch.last.max(group.state.compacted);
-                group.state.commit = group.state.commit.max(stretch.commit);
+            let group = self.positions.get(&stretch.group).map(|&at| &mut self.groups[at]);
+            let Some(group) = group.filter(|it| it.state.epoch == stretch.epoch) else { continue };
+            if stretch.end() > group.state.compacted + 1 {
+                group.spans.put(segment, number, *run);
+            } else {
+                group.spans.remove(stretch.last + 1..u64::MAX);
+            }
+            group.spans.remove(0..group.state.compacted + 1);
+            group.last = stretch.last.max(group.state.compacted);
+            group.state.commit = group.state.commit.max(stretch.commit);
+            if !self.holes.is_empty() {
+                let era = era(self.holes, segment.number, number);
+                group.commits.pop_if(|(before, _)| *before == era);
+                group.commits.push((era, stretch.commit));
             }
         }
     }
 
-    /// The groups by id, and what they lack of the entries that something vouches for.
-    pub fn finish(self) -> (Vec<Arc<Group>>, Vec<Loss>) {
-        let mut replayed: Vec<_> = self.0.into_iter().collect();
-        replayed.sort_unstable_by_key(|(id, _)| *id);
-        let mut losses = Vec::new();
-        let groups = replayed.into_iter().map(|(id, Replayed { mut state, last, spans })| {
+    /// `blame` takes the losses that no hole explains.
+    pub fn finish(mut self, blame: &Damage) -> Vec<Replayed> {
+        for group in &mut self.groups {
+            let state = &mut group.state;
             state.commit = state.commit.max(state.compacted).max(state.recovery_point());
-            let gap = spans.first_gap(state.compacted + 1..last.max(state.commit) + 1);
-            losses.extend(gap.map(|gap| Loss { group: id, entries: gap.start..=gap.end - 1 }));
-            Group::new(id, state, last, spans)
-        });
-        (groups.collect(), losses)
+            if !self.holes.is_empty() {
+                group.drop_doubtful(self.holes);
+            }
+            group.lost = group.losses(self.holes, blame);
+        }
+        self.groups
+    }
+}
+
+impl Replayed {
+    /// An entry from before a hole stands if it was committed by then; if it is of the node's last
+    /// term, since only a later leader replaces entries; or if a later entry that stands comes from
+    /// the same leader, or was in the log together with it.
+    fn drop_doubtful(&mut self, holes: &[Hole]) {
+        let (mut doubtful, mut later) = (Vec::new(), None);
+        for Span { indexes, term, segment, run, .. } in self.spans.iter().rev() {
+            let (era, mut end) = (era(holes, segment.number, *run), indexes.end);
+            let is_vouched_for =
+                later.is_some_and(|later: (u64, usize)| later.0 == *term || later.1 == era);
+            if era < holes.len() && *term != self.state.term && !is_vouched_for {
+                let commit = self.commits.iter().find(|(of, _)| *of == era).map_or(0, |it| it.1);
+                end = (commit + 1).clamp(indexes.start, indexes.end);
+                doubtful.extend((end < indexes.end).then_some(end..indexes.end));
+            }
+            later = if end > indexes.start { Some((*term, era)) } else { later };
+        }
+        doubtful.into_iter().for_each(|indexes| _ = self.spans.remove(indexes));
+    }
+
+    fn losses(&self, holes: &[Hole], blame: &Damage) -> Vec<Damage> {
+        let (mut lost, mut next, mut last_era) = (Vec::new(), self.state.compacted + 1, 0);
+        let mut lose = |era: usize, entries| {
+            let cause = holes.get(era).or(holes.last()).map_or(blame, |hole| &hole.damage);
+            lost.push(cause.clone().affecting(self.id, entries));
+        };
+        for span in self.spans.iter() {
+            if span.indexes.start > next {
+                lose(last_era, next..=span.indexes.start - 1);
+            }
+            (next, last_era) = (span.indexes.end, era(holes, span.segment.number, span.run));
+        }
+        // Every write says where the log ends, so one after the last hole settles it.
+        let last = self.last.max(self.state.commit);
+        if self.commits.last().map_or(0, |(era, _)| *era) < holes.len() {
+            lose(last_era, next..=u64::MAX);
+        } else if next <= last {
+            lose(last_era, next..=last);
+        }
+        lost
     }
 }

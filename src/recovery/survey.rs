@@ -1,41 +1,40 @@
 //! Reading what a directory holds, without changing or judging it.
 
-use crate::disk::{Dir, Found, Name, Scanner};
-use crate::error::{Damage, Error, Result};
-use crate::format::header::{FIRST_FRAME, Kind};
-use crate::format::index::{Lists, Run};
-use crate::fs::{Mode, PAGE};
-use crate::segment::{self, Scan};
-use crate::state::{self, Reading, SegmentState, State};
+use std::io::ErrorKind;
+
+use crate::damage::Damage;
+use crate::disk::{Dir, Found, Handle, Name, Scanner, Stop, Trace, whole_sectors};
+use crate::error::{Error, Result};
+use crate::format::frame::Salt;
+use crate::format::header::Kind;
+use crate::format::index::{Index, Lists, Run};
+use crate::fs::Mode;
+use crate::segment::{self, Scan, Section};
+use crate::state::{SegmentState, State};
 
 #[derive(Debug)]
 pub struct Survey {
-    pub names: Vec<Name>,
-    pub copies: [Reading; 2],
-    /// The copy that `state` is from.
-    pub chosen: usize,
-    pub state: State,
-    /// One for each segment in `state`, in order.
-    pub segments: Vec<Result<SegmentSurvey, Damage>>,
-    /// Segment files that `state` does not name.
-    pub strays: Vec<(u64, Stray)>,
+    /// Sorted.
+    pub(super) names: Vec<Name>,
+    /// One for each segment in the state, in order. It is an error if the file is missing.
+    pub(super) segments: Vec<Result<SegmentSurvey, Damage>>,
+    /// Segment files that the state does not name.
+    pub(super) strays: Vec<(u64, Stray)>,
 }
 
 #[derive(Debug)]
 pub struct SegmentSurvey {
-    /// The file's length, in whole pages.
+    /// The file's length, in whole sectors.
     pub len: u64,
+    /// What is wrong with its header. The rest is read all the same, by the salt in the state.
+    pub bad_header: Option<Damage>,
     pub content: Content,
 }
 
 #[derive(Debug)]
 pub enum Content {
     Indexed(Vec<Run>, Lists),
-    /// `later_frame`: a frame was begun somewhere after the place where the scan stopped.
-    Scanned {
-        scan: Scan,
-        later_frame: bool,
-    },
+    Scanned(Scan),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,75 +45,100 @@ pub enum Stray {
     Written,
 }
 
-/// Fails only if there is no state to go by, or the file system fails. The caller holds the lock.
-pub fn survey(dir: &Dir) -> Result<Survey> {
+/// The store's own names, sorted. It is an error if there is no store at all.
+pub fn list_store(dir: &Dir) -> Result<Vec<Name>> {
     let (names, _) = dir.list()?;
     if names.iter().all(|&name| name == Name::NewState) {
         let reason = "the directory has no state file";
         return Err(Error::NoStore { path: dir.path().into(), reason });
     }
-    let mut copies = [Reading::of(dir, 0)?, Reading::of(dir, 1)?];
-    let chosen = state::choose(dir, &copies)?;
-    let state = copies[chosen].take_state();
-    let state =
-        state.map_err(|why| Damage::at(dir.path_of(Name::State(chosen)), FIRST_FRAME, why.0))?;
-    copies[1 - chosen].records = None;
+    Ok(names)
+}
 
-    let first_unsealed = state.segments.iter().find(|(_, segment)| segment.end.is_none());
-    let mut segments = Vec::new();
-    for (&number, segment) in &state.segments {
-        let closed_at =
-            state.closed.filter(|_| first_unsealed.is_some_and(|(&first, _)| first == number));
-        segments.push(match survey_segment(dir, &state, number, segment, closed_at) {
-            Err(Error::Damaged(damage)) => Err(*damage),
-            surveyed => Ok(surveyed?),
-        });
-    }
-    let mut strays = Vec::new();
-    for &name in &names {
-        if let Name::Segment(number) = name
-            && !state.segments.contains_key(&number)
-        {
-            strays.push((number, survey_stray(dir, &state, number)?));
+impl Survey {
+    /// Fails only if the file system does. The caller holds the lock.
+    pub fn of(dir: &Dir, names: Vec<Name>, state: &State) -> Result<Self> {
+        let (mut segments, mut strays, mut closed) = (Vec::new(), Vec::new(), state.closed);
+        for (&number, segment) in &state.segments {
+            // A clean close says where the first unsealed segment ends. The others are empty.
+            let closed_at = closed.take_if(|_| segment.end.is_none()).filter(|&end| end > 0);
+            segments.push(match dir.open_required(Name::Segment(number), Mode::ReadDirect) {
+                Err(Error::Damaged(damage)) => Err(*damage),
+                file => Ok(survey_segment(file?, state, (number, *segment), closed_at)?),
+            });
         }
+        for &name in &names {
+            if let Name::Segment(number) = name
+                && !state.segments.contains_key(&number)
+            {
+                strays.push((number, survey_stray(dir, state, number)?));
+            }
+        }
+        Ok(Survey { names, segments, strays })
     }
-    Ok(Survey { names, copies, chosen, state, segments, strays })
+
+    /// All that can be read of the log, in the order of writing.
+    pub fn runs(&self) -> impl Iterator<Item = &Run> {
+        self.segments.iter().flatten().flat_map(|segment| match &segment.content {
+            Content::Indexed(runs, _) => runs,
+            Content::Scanned(scan) => &scan.index.runs,
+        })
+    }
 }
 
 fn survey_segment(
-    dir: &Dir,
+    file: Handle,
     state: &State,
-    number: u64,
-    &SegmentState { salt, end }: &SegmentState,
+    (number, SegmentState { salt, end }): (u64, SegmentState),
     closed_at: Option<u32>,
 ) -> Result<SegmentSurvey> {
-    let file = segment::open_checked(dir, state.store, number, salt)?;
-    let len = file.size()?.next_multiple_of(PAGE as u64);
-    if let Some(end) = end
+    let len = whole_sectors(file.size()?);
+    let bad_header = check_header(&file, state.store, number, salt)?;
+    let content = if let Some(end) = end
         && let Some((runs, lists)) = segment::load_summary(&file, salt, end.into())?
     {
-        return Ok(SegmentSurvey { len, content: Content::Indexed(runs, lists) });
-    }
-    if let Some(end @ 1..) = closed_at.map(u64::from)
-        && let Some(index) = segment::load_index(&file, salt, end)?
+        Content::Indexed(runs, lists)
+    } else if let Some(end) = closed_at
+        && let Some(index) = segment::load_index(&file, salt, end.into())?
     {
-        let frames = Some(state.sealed_frame + 1..=state.durable_frame);
-        let scan = Scan { index, frames, last_frame: end..end, stop: Found::EndMark };
-        return Ok(SegmentSurvey { len, content: Content::Scanned { scan, later_frame: false } });
-    }
-    let mut scanner = Scanner::new(file, salt);
-    let scan = Scan::of(&mut scanner)?;
-    let later_frame = scan.stop != Found::EndMark && scanner.skip_to_later_frame()?.is_some();
-    Ok(SegmentSurvey { len, content: Content::Scanned { scan, later_frame } })
+        Content::Scanned(as_if_scanned(&file, state, index, end.into()))
+    } else {
+        Content::Scanned(Scan::of(file, salt, end.or(closed_at).map(u64::from))?)
+    };
+    Ok(SegmentSurvey { len, bad_header, content })
+}
+
+fn check_header(file: &Handle, store: u64, number: u64, salt: Salt) -> Result<Option<Damage>> {
+    let misplaced = |reason| Some(Damage::misplaced(file.path(), reason));
+    Ok(match file.header(Kind::Segment)? {
+        Err(why) => Some(file.damage(0, why)),
+        Ok(header) if header.store != store => misplaced("the file is from another store"),
+        Ok(it) if (it.number, it.salt) != (number, salt) => {
+            misplaced("the file is another segment")
+        }
+        Ok(_) => None,
+    })
+}
+
+/// What a scan would find in the segment that a clean close has indexed.
+fn as_if_scanned(file: &Handle, state: &State, index: Index, end: u64) -> Scan {
+    let (numbers, runs) = (state.sealed_frame + 1..=state.durable_frame, 0..index.runs.len());
+    let sections = Vec::from_iter((!runs.is_empty()).then_some(Section::Frames { numbers, runs }));
+    let damage = Damage::at(file.path(), end, "a frame is missing");
+    Scan { index, sections, stop: Stop { trace: Trace::EndMark, damage }, bad_entries: None }
 }
 
 fn survey_stray(dir: &Dir, state: &State, number: u64) -> Result<Stray> {
-    let file = dir.open(Name::Segment(number), Mode::ReadDirect)?;
+    let file = match dir.open_required(Name::Segment(number), Mode::ReadDirect) {
+        Err(Error::Damaged(_)) => return Ok(Stray::Foreign),
+        Err(error) if error.is_io(ErrorKind::PermissionDenied) => return Ok(Stray::Foreign),
+        file => file?,
+    };
     let header = match file.header(Kind::Segment)? {
         Ok(header) if header.store != state.store => return Ok(Stray::Foreign),
         Ok(header) if header.number == number => header,
         _ => return Ok(Stray::Unused),
     };
-    let found = Scanner::new(file, header.salt).next(|_, _| ())?;
-    Ok(if matches!(found, Found::Frame { .. }) { Stray::Written } else { Stray::Unused })
+    let found = Scanner::new(file, header.salt, None).next(|_, _| Ok(()))?;
+    Ok(if matches!(found, Found::Stop(_)) { Stray::Unused } else { Stray::Written })
 }

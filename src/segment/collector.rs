@@ -9,6 +9,9 @@ use crate::format::entry::Packed;
 use crate::format::wire::Reader;
 use crate::format::{Decoded, ensure};
 
+/// Copied entries share buffers of about this size, so one that the caller keeps pins little else.
+const SHARED_LEN: usize = 4 << 10;
+
 /// Takes entries in order: the first one always, then while their protobuf sizes fit.
 #[derive(Debug)]
 pub struct Collector {
@@ -28,28 +31,72 @@ impl Collector {
         self.wanted.is_empty()
     }
 
-    /// Takes what is wanted of `indexes`, which `packed` begins with.
-    pub fn take(&mut self, indexes: Range<u64>, term: u64, packed: &Bytes) -> Decoded<()> {
-        let taken = self.wanted.start..indexes.end.min(self.wanted.end);
-        if taken.is_empty() {
-            return Ok(());
+    pub fn wants_before(&self, index: u64) -> bool {
+        self.wanted.start < self.wanted.end.min(index)
+    }
+
+    /// Ends the answer if the next entry, which has at least `len`, cannot fit.
+    pub fn refuses(&mut self, len: u64) -> bool {
+        let refuses = !self.entries.is_empty() && self.room.is_some_and(|room| len > room);
+        if refuses {
+            self.wanted.end = self.wanted.start;
         }
-        ensure(indexes.start <= taken.start, "entries are missing")?;
+        refuses
+    }
+
+    /// Takes what is wanted of `indexes`, which `packed` begins with, and returns how many of its
+    /// bytes come before the next wanted entry. The entries hold on to `packed` only if `shares`.
+    pub fn take(
+        &mut self,
+        indexes: Range<u64>,
+        term: u64,
+        packed: &Bytes,
+        shares: bool,
+    ) -> Decoded<usize> {
+        let end = indexes.end.min(self.wanted.end);
+        ensure(indexes.start <= self.wanted.start, "entries are missing")?;
         let mut rest = Reader(packed);
-        for _ in indexes.start..taken.start {
+        for _ in indexes.start..self.wanted.start.min(end) {
             Packed::next(&mut rest)?;
         }
-        self.entries.reserve(rest.0.len().min((taken.end - taken.start) as usize));
-        for index in taken.clone() {
-            let entry = Packed::next(&mut rest)?;
+        self.entries.reserve(rest.0.len().min(end.saturating_sub(self.wanted.start) as usize));
+        // Under prost an entry owns its bytes anyway.
+        if shares || cfg!(not(feature = "protobuf-codec")) {
+            self.push(&mut rest, end, term, packed)?;
+        }
+        while self.wants_before(end) {
+            let (mut ahead, mut next, mut room) = (rest, self.wanted.start, self.room);
+            loop {
+                let entry = Packed::next(&mut ahead)?;
+                room = room.map(|room| room.saturating_sub(entry.message_len(next, term)));
+                next += 1;
+                if next == end || room == Some(0) || rest.0.len() - ahead.0.len() >= SHARED_LEN {
+                    break;
+                }
+            }
+            let copy = Bytes::copy_from_slice(&rest.0[..rest.0.len() - ahead.0.len()]);
+            let mut copied = Reader(&copy);
+            self.push(&mut copied, next, term, &copy)?;
+            rest.take((copy.len() - copied.0.len()) as u64)?;
+        }
+        Ok(packed.len() - rest.0.len())
+    }
+
+    /// Takes the entries before `end` off `rest`, which is a part of `source`, while they fit.
+    #[inline]
+    fn push(&mut self, rest: &mut Reader, end: u64, term: u64, source: &Bytes) -> Decoded<()> {
+        for index in self.wanted.start..end {
+            let mut after = *rest;
+            let entry = Packed::next(&mut after)?;
             if !self.admits(|| entry.message_len(index, term)) {
-                self.wanted = index..index;
+                self.wanted.end = index;
                 return Ok(());
             }
-            self.entries.push(entry.to_entry(index, term, packed));
+            self.entries.push(entry.to_entry(index, term, source));
+            (*rest, self.wanted.start) = (after, index + 1);
         }
         // With no room at all, the next block need not be read to learn that it does not fit.
-        self.wanted = taken.end..if self.room == Some(0) { taken.end } else { self.wanted.end };
+        self.refuses(1);
         Ok(())
     }
 

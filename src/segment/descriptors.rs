@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::disk::{Dir, Handle, Name};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::fs::Mode;
 use crate::sync::Mutex;
 
@@ -11,7 +11,7 @@ const MOST_OPEN: usize = 32;
 
 #[derive(Debug)]
 pub struct Descriptors {
-    pub dir: Dir,
+    dir: Dir,
     /// The most recently used is last.
     open: Mutex<Vec<(u64, Mode, Arc<Handle>)>>,
 }
@@ -19,6 +19,10 @@ pub struct Descriptors {
 impl Descriptors {
     pub fn new(dir: Dir) -> Self {
         Descriptors { dir, open: Mutex::default() }
+    }
+
+    pub fn dir(&self) -> &Dir {
+        &self.dir
     }
 
     pub fn get(&self, segment: u64, mode: Mode) -> Result<Arc<Handle>> {
@@ -29,7 +33,14 @@ impl Descriptors {
             return Ok(file);
         }
         drop(open);
-        let file = Arc::new(self.dir.open_required(Name::Segment(segment), mode)?);
+        let open_file = || self.dir.open_required(Name::Segment(segment), mode);
+        let file = Arc::new(match open_file() {
+            Err(Error::Exhausted { .. }) => {
+                self.close_all();
+                open_file()?
+            }
+            opened => opened?,
+        });
         let mut open = self.open.lock();
         open.retain(|held| held.0 != segment);
         if open.len() == MOST_OPEN {
@@ -41,5 +52,9 @@ impl Descriptors {
 
     pub fn close(&self, segment: u64) {
         self.open.lock().retain(|held| held.0 != segment);
+    }
+
+    pub fn close_all(&self) {
+        self.open.lock().clear();
     }
 }

@@ -1,8 +1,10 @@
 //! One log file: a header, frames, and once it is sealed an end mark and an index.
 
+mod blocks;
 mod collector;
 mod descriptors;
-mod read;
+mod reader;
+mod recent;
 mod scan;
 
 use std::sync::Arc;
@@ -10,16 +12,19 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 pub use collector::Collector;
-pub use descriptors::Descriptors;
-pub use scan::{Scan, load_index, load_summary, open_checked};
+pub use reader::{Place, SegmentReader};
+pub use scan::{Scan, Section, load_index, load_summary};
 
-use crate::disk::{Handle, Name};
+use crate::disk::{Handle, Name, whole_sectors};
 use crate::error::Result;
 use crate::format::block::Stretch;
 use crate::format::frame::{FrameHeader, HEADER_LEN, Salt};
 use crate::format::header::{FIRST_FRAME, Header, Kind};
-use crate::format::index::{Index, Lists};
+use crate::format::index::{Index, Lists, Run};
 use crate::sync::Mutex;
+
+/// What a run costs its segment in index, beside its blocks.
+pub const INDEX_COST: u64 = 48;
 
 #[derive(Debug)]
 pub struct Segment {
@@ -33,7 +38,9 @@ pub struct Segment {
     written: AtomicU64,
     /// The bytes that some group's log still needs. Spans keep this up to date.
     pub live: AtomicU64,
-    /// Some of them are damaged, so moving the others would not free it.
+    /// Once it is sealed, what `live` would be if nothing had been dropped.
+    stored: AtomicU64,
+    /// Some live entries are damaged, so moving the others would not free it.
     pub is_stuck: AtomicBool,
     contents: Mutex<Contents>,
 }
@@ -63,6 +70,7 @@ impl Segment {
             len: len.into(),
             written: written.into(),
             live: 0.into(),
+            stored: 0.into(),
             is_stuck: false.into(),
             contents: Mutex::new(contents),
         })
@@ -76,8 +84,7 @@ impl Segment {
         salt: Salt,
         len: u64,
     ) -> Result<Arc<Self>> {
-        let mut start = Header::new(store, number, salt, 0).encode(Kind::Segment);
-        start.resize(FIRST_FRAME as usize, 0);
+        let mut start = header_sector(store, number, salt);
         start.extend(FrameHeader::END.encode(salt, FIRST_FRAME));
         file.write(&start, 0)?;
         Ok(Segment::new(number, salt, len, FIRST_FRAME, Contents::Open(Index::default())))
@@ -103,6 +110,19 @@ impl Segment {
         self.live.load(Relaxed)
     }
 
+    pub fn stored(&self) -> u64 {
+        self.stored.load(Relaxed)
+    }
+
+    pub fn count_runs(&self, runs: &[Run]) {
+        self.stored.store(runs.iter().map(|run| run.bytes + INDEX_COST).sum(), Relaxed);
+    }
+
+    /// The length of the file that holds `end` bytes of frames and an index of `index_len`.
+    pub fn len_for(end: u64, index_len: u64) -> u64 {
+        whole_sectors(end) + whole_sectors(HEADER_LEN as u64 + index_len)
+    }
+
     fn with_open_index<T>(&self, act: impl FnOnce(&mut Index) -> T) -> T {
         match &mut *self.contents.lock() {
             Contents::Open(index) => act(index),
@@ -121,22 +141,38 @@ impl Segment {
         })
     }
 
-    /// Writes an end mark and the index after the frames, which are all durable.
+    /// The end mark and the index that follow the frames, and where the index has its lists.
+    pub fn encode_index(&self) -> (Vec<u8>, Lists) {
+        self.with_open_index(|index| encode_index(index, self.salt, self.written()))
+    }
+
+    /// Writes them after the frames, which are all durable.
     pub fn write_index(&self, file: &Handle) -> Result<Lists> {
-        let end = self.written();
-        let (index, lists) =
-            self.with_open_index(|index| index.encode(self.salt, end + HEADER_LEN as u64));
-        file.write(&[&FrameHeader::END.encode(self.salt, end)[..], &index].concat(), end)?;
-        Ok(lists)
+        let (bytes, lists) = self.encode_index();
+        file.write(&bytes, self.written()).map(|()| lists)
     }
 
     /// Says that no more is written. Without `lists` on disk the index stays in memory.
     pub fn seal(&self, lists: Option<Lists>) {
         let mut contents = self.contents.lock();
         if let Contents::Open(index) = &mut *contents {
+            self.count_runs(&index.runs);
             *contents = lists.map_or(Contents::Held(std::mem::take(index)), Contents::Sealed);
         }
     }
+}
+
+/// What a segment's file begins with.
+pub fn header_sector(store: u64, number: u64, salt: Salt) -> Vec<u8> {
+    let mut sector = Header::new(store, number, salt, 0).encode(Kind::Segment);
+    sector.resize(FIRST_FRAME as usize, 0);
+    sector
+}
+
+/// What follows frames that end at `end`: an end mark, and their index.
+pub fn encode_index(index: &Index, salt: Salt, end: u64) -> (Vec<u8>, Lists) {
+    let (bytes, lists) = index.encode(salt, end + HEADER_LEN as u64);
+    ([&FrameHeader::END.encode(salt, end)[..], &bytes].concat(), lists)
 }
 
 impl Fill {

@@ -2,71 +2,117 @@
 
 use std::ops::{Range, RangeInclusive};
 
-use crate::disk::{Dir, Found, Handle, Name, Scanner};
+use crate::damage::Damage;
+use crate::disk::{Break, Found, Handle, Scanner, Stop};
 use crate::error::Result;
-use crate::format::block::Stretch;
+use crate::format::block::{self, Stretch};
 use crate::format::frame::{self, HEADER_LEN, PREFIX_LEN, Prefix, Salt};
-use crate::format::header::{FIRST_FRAME, Header, Kind};
-use crate::format::index::{self, Index, Lists, Run};
+use crate::format::index::{self, Extent, Index, Lists, Run};
 use crate::format::wire::Reader;
-use crate::format::{Decoded, Malformed, ensure};
-use crate::fs::Mode;
 
-/// Opens a segment and checks that it is the very file that the state file names.
-pub fn open_checked(dir: &Dir, store: u64, number: u64, salt: Salt) -> Result<Handle> {
-    let file = dir.open_required(Name::Segment(number), Mode::ReadDirect)?;
-    let checked = file.header(Kind::Segment)?.and_then(|header| {
-        ensure(header.store == store, "the file is from another store")?;
-        ensure(header == Header::new(store, number, salt, 0), "the file is another segment")
-    });
-    checked.map_err(|why| file.damage(0, why))?;
-    Ok(file)
-}
+/// How often a scan reports its progress.
+const REPORT_INTERVAL: u64 = 1 << 20;
 
-/// The whole frames that a segment begins with.
+/// All frames of a segment, past any damage.
 #[derive(Debug)]
 pub struct Scan {
+    /// Of the whole frames. No run goes across a break.
     pub index: Index,
-    /// Their numbers, if there are any.
-    pub frames: Option<RangeInclusive<u64>>,
-    /// Where the last of them is. Its end is where the scan stopped.
-    pub last_frame: Range<u64>,
-    /// What stands there.
-    pub stop: Found,
+    /// In the file's order.
+    pub sections: Vec<Section>,
+    pub stop: Stop,
+    /// The first block with a sound checksum whose entries do not unpack. Only a thorough scan looks.
+    pub bad_entries: Option<Damage>,
+}
+
+#[derive(Debug)]
+pub enum Section {
+    /// Whole frames that follow each other, with their runs in the index.
+    Frames {
+        numbers: RangeInclusive<u64>,
+        runs: Range<usize>,
+    },
+    Break(Break),
 }
 
 impl Scan {
-    pub fn of(scanner: &mut Scanner) -> Result<Self> {
-        let (mut index, mut frames) = (Index::default(), None::<RangeInclusive<u64>>);
-        let mut last_frame = FIRST_FRAME..FIRST_FRAME;
-        let mut blocks = Vec::new();
-        let stop = loop {
-            let mut decoded: Decoded<()> = Ok(());
-            let found = scanner.next(|block, head| match Stretch::decode(&mut Reader(head)) {
-                Ok(stretch) => blocks.push((stretch, block)),
-                Err(why) => decoded = Err(why),
-            })?;
-            let Found::Frame { number } = found else { break found };
-            let follows = frames.as_ref().is_none_or(|frames| number == frames.end() + 1);
-            if let Err(why) = decoded.and(ensure(follows, "a frame is out of order")) {
-                scanner.offset = last_frame.end;
-                break Found::Broken(why);
-            }
-            for (stretch, block) in blocks.drain(..) {
-                index.add_block(stretch, block.start as u32, (block.end - block.start) as u32);
-            }
-            frames = Some(frames.map_or(number, |frames| *frames.start())..=number);
-            last_frame = last_frame.end..scanner.offset;
-        };
-        Ok(Scan { index, frames, last_frame, stop })
+    /// Reads up to `end` if that is known, and otherwise to an end mark or the last frame.
+    pub fn of(file: Handle, salt: Salt, end: Option<u64>) -> Result<Self> {
+        Self::read(Scanner::new(file, salt, end), None)
     }
 
-    /// What is wrong, if there should have been a further frame.
-    pub fn fault(&self) -> Malformed {
-        match self.stop {
-            Found::Broken(why) => why,
-            _ => Malformed("a frame is missing"),
+    /// The same, but it unpacks the entries too, and tells `progress` of the bytes that it passes.
+    pub fn thorough(
+        file: Handle,
+        salt: Salt,
+        end: Option<u64>,
+        progress: &dyn Fn(u64),
+    ) -> Result<Self> {
+        Self::read(Scanner::new(file, salt, end), Some(progress))
+    }
+
+    fn read(mut scanner: Scanner, progress: Option<&dyn Fn(u64)>) -> Result<Self> {
+        let (mut index, mut sections, mut bad_entries) = (Index::default(), Vec::new(), None);
+        let (mut blocks, mut reported) = (Vec::new(), 0);
+        loop {
+            blocks.clear();
+            let found = scanner.next(|block, head| {
+                let is_whole = block.end - block.start == (PREFIX_LEN + head.len()) as u64;
+                let is_checked = progress.is_none() || (is_whole && block::check(head).is_ok());
+                Stretch::decode(&mut Reader(head)).map(|it| blocks.push((it, block, is_checked)))
+            })?;
+            let (number, bytes) = match found {
+                Found::Frame { number, bytes } => (number, bytes),
+                Found::Break(broken) => {
+                    index.end_runs();
+                    match sections.last_mut() {
+                        Some(Section::Break(before)) => before.end = broken.end,
+                        _ => sections.push(Section::Break(broken)),
+                    }
+                    continue;
+                }
+                Found::Stop(stop) => {
+                    progress.inspect(|progress| progress(stop.damage.offset - reported));
+                    return Ok(Scan { index, sections, stop, bad_entries });
+                }
+            };
+            let first_run = index.runs.len();
+            for (stretch, block, is_checked) in blocks.drain(..) {
+                let len = block.end - block.start;
+                index.add_block(stretch, block.start as u32, len as u32);
+                if !is_checked && len <= block::LONGEST_CHECKED {
+                    let body = scanner.file().read(block.start + PREFIX_LEN as u64..block.end)?;
+                    let damage = block::check(&body)
+                        .err()
+                        .map(|why| scanner.file().damage(block.start, why));
+                    bad_entries = bad_entries.or(damage);
+                }
+            }
+            match sections.last_mut() {
+                Some(Section::Frames { numbers, runs }) => {
+                    (*numbers, runs.end) = (*numbers.start()..=number, index.runs.len());
+                }
+                _ => sections.push(Section::Frames {
+                    numbers: number..=number,
+                    runs: first_run..index.runs.len(),
+                }),
+            }
+            if let Some(progress) = progress.filter(|_| bytes.end >= reported + REPORT_INTERVAL) {
+                progress(bytes.end - std::mem::replace(&mut reported, bytes.end));
+            }
         }
+    }
+
+    pub fn breaks(&self) -> impl Iterator<Item = &Break> {
+        self.sections.iter().filter_map(|section| match section {
+            Section::Break(broken) => Some(broken),
+            Section::Frames { .. } => None,
+        })
+    }
+
+    /// Where the frames end.
+    pub fn end(&self) -> u64 {
+        self.stop.damage.offset
     }
 }
 
@@ -92,10 +138,13 @@ pub fn load_index(file: &Handle, salt: Salt, end: u64) -> Result<Option<Index>> 
     let mut index = Index::default();
     for (number, run) in runs.into_iter().enumerate() {
         let (start, _) = lists.of(number);
+        let ends_the_run = |last: &Extent| {
+            last.end() <= end && u64::from(last.before + last.count) == run.stretch.count
+        };
         let list = bytes.get((start - end) as usize..).unwrap_or_default();
         match frame::open_block(list, salt, start).and_then(|(_, body)| index::decode_extents(body))
         {
-            Ok((_, extents)) if extents.iter().all(|extent| extent.end() <= end) => {
+            Ok((_, extents)) if extents.last().is_some_and(ends_the_run) => {
                 index.add_run(run, extents);
             }
             _ => return Ok(None),

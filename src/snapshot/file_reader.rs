@@ -6,11 +6,12 @@ use bytes::Bytes;
 
 use super::parts::{CUT, Parts};
 use super::read_ahead;
+use crate::damage::Damage;
 use crate::disk::{Dir, Name, SnapshotName};
 use crate::error::{Error, Result};
+use crate::format::Decoded;
 use crate::format::record::SnapshotInfo;
 use crate::format::snapshot::{Header, Part, Stream};
-use crate::format::{Decoded, Malformed};
 use crate::fs::Mode;
 
 const WORTH_A_THREAD: u64 = 8 << 20;
@@ -55,14 +56,21 @@ impl FileReader {
     pub fn check_identity(&self, info: &SnapshotInfo) -> Result<()> {
         let Header { id, index, term, .. } = self.header;
         if (id, index, term) != (info.id, info.index, info.term) {
-            return Err(self.parts.damage(0, Malformed("the file is another snapshot")));
+            return Err(self.parts.blame(Damage::misplaced(
+                self.parts.file().path(),
+                "the file is another snapshot",
+            )));
         }
         Ok(())
     }
 
     /// Checks that the file is as long as it was when it was published.
     pub fn check_len(&self, info: &SnapshotInfo) -> Result<()> {
-        if self.len < info.len { Err(self.parts.damage(self.len, CUT)) } else { Ok(()) }
+        if self.len < info.len {
+            Err(self.parts.blame(self.parts.file().damage(self.len, CUT)))
+        } else {
+            Ok(())
+        }
     }
 
     /// How much of the file has been verified.

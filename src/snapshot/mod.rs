@@ -1,15 +1,14 @@
 //! Snapshot files, and what a group keeps in memory about them.
 
+mod catalog;
 mod file_reader;
-mod output;
 mod parts;
 mod read_ahead;
 mod reader;
-mod set;
 mod throttle;
 
+pub use catalog::{Catalog, Offer, Partial, Pin, SnapshotRequest, file_name};
 pub use file_reader::FileReader;
 pub use parts::Parts;
 pub use reader::SnapshotReader;
-pub use set::{Arrival, Offer, Request, SnapshotRequest, SnapshotSet, Staged, file_name};
 pub use throttle::{Slot, Slots, Throttle};

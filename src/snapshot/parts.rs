@@ -2,6 +2,7 @@
 
 use bytes::{Bytes, BytesMut};
 
+use crate::damage::Damage;
 use crate::disk::{Handle, Window};
 use crate::error::{Error, Result};
 use crate::format::snapshot::{check_part, part_len};
@@ -27,9 +28,15 @@ impl Parts {
         &self.window.file
     }
 
-    pub(super) fn damage(&self, offset: u64, why: Malformed) -> Error {
+    pub(super) fn blame(&self, damage: Damage) -> Error {
         let (group, index) = self.covers;
-        self.file().damage(offset, why).affecting(group, 1..=index).into()
+        damage.affecting(group, 1..=index).into()
+    }
+
+    /// The part at `offset` is damaged.
+    fn damage(&mut self, offset: u64, why: Malformed) -> Error {
+        let len = self.window.get(offset, 4).ok().and_then(|bytes| part_len(bytes).ok()?);
+        self.blame(self.file().damage_in(offset..offset + len.unwrap_or(0) as u64, why))
     }
 
     /// Passes the whole part at `offset`, not yet verified, to `accept`. If either finds a fault,

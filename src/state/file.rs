@@ -4,21 +4,16 @@
 //! written ahead. Only one copy is touched at a time, so the other is always whole. That lets an
 //! outgrown copy be folded in place, which needs no free block and no directory change.
 
-use std::io::ErrorKind;
-
-use super::{Reading, State};
-use crate::disk::{AlignedBuf, Dir, Handle, Name};
+use super::size::MOST_LEN;
+use super::{Copies, Reading, State};
+use crate::disk::{AlignedBuf, Dir, Handle, Name, sector_start, whole_sectors};
 use crate::error::{Error, Result};
+use crate::format::VERSION;
 use crate::format::frame::{self, HEADER_LEN, Salt};
 use crate::format::header::{FIRST_FRAME, Header, Kind};
 use crate::format::record::Record;
 use crate::format::wire::Sink;
-use crate::fs::{Mode, PAGE};
-use crate::limits;
-
-const LEAST_LEN: u64 = 32 << 10;
-/// Offsets in a file of frames have 32 bits.
-const MOST_LEN: u64 = 3 << 30;
+use crate::fs::Mode;
 
 #[derive(Debug)]
 pub struct StateFile {
@@ -33,7 +28,10 @@ pub struct StateFile {
 struct Copy {
     file: Handle,
     salt: Salt,
+    /// Where the next update goes.
     end: u64,
+    /// The length that the header promises, which updates stay within so that a cut shows.
+    promised: u64,
     len: u64,
 }
 
@@ -41,42 +39,66 @@ impl StateFile {
     /// Makes `dir` a store, atomically. Opening it makes that durable, and adds the second copy.
     pub fn create(dir: &Dir, state: &State) -> Result<()> {
         dir.remove(Name::NewState)?;
-        Copy::blank(dir.create(Name::NewState, Mode::WriteDurable)?).rebuild(dir, state, 1)?;
+        Copy::new(dir.create(Name::NewState, Mode::WriteDurable)?)?.rebuild(dir, state, 1)?;
         dir.rename(Name::NewState, dir, Name::State(0))
     }
 
-    /// Makes both copies durably hold `state`, which the `chosen` one was read to hold.
-    pub fn open(dir: &Dir, state: State, readings: &[Reading; 2], chosen: usize) -> Result<Self> {
-        let number = readings[chosen].number;
-        let is_current =
-            |copy: usize| readings[copy].damage.is_none() && readings[copy].number == number;
-        let open = |copy: usize| -> Result<Copy> {
-            let file = match dir.open(Name::State(copy), Mode::WriteDurable) {
-                Err(error) if error.is_io(ErrorKind::NotFound) => {
-                    // The other copy's name first, or a crash could leave this empty one alone.
-                    dir.sync()?;
-                    dir.create(Name::State(copy), Mode::WriteDurable)?
-                }
-                opened => opened?,
-            };
-            let Reading { header: Some(header), last_update, .. } = &readings[copy] else {
-                return Ok(Copy::blank(file));
-            };
-            if readings[copy].number == number {
-                file.rewrite(last_update.clone())?;
-            }
-            Ok(Copy { file, salt: header.salt, end: last_update.end, len: header.len })
-        };
-        let mut copies = [open(0)?, open(1)?];
+    /// Makes both copies durably hold `state`, which is what they were read to hold, in the present
+    /// format. On a full disk what was read is durable all the same, and this can be tried again.
+    pub fn open(dir: &Dir, state: State, found: &Copies) -> Result<Self> {
+        let number = found.chosen().number;
+        // The chosen copy is written last, so that it is whole while the other is mended.
+        let (chosen, other) = (found.choice(), 1 - found.choice());
+        let mut first = Copy::open(dir, chosen, found.chosen())?;
+        // Before another name is added, or a crash could leave an empty copy alone.
         dir.sync()?;
-        for copy in [1 - chosen, chosen].into_iter().filter(|&copy| !is_current(copy)) {
-            copies[copy].rebuild(dir, &state, number)?;
+        let mut second = Copy::open(dir, other, &found.readings()[other])?;
+        first.clear_room(found.chosen())?;
+        for (copy, reading) in
+            [(&mut second, &found.readings()[other]), (&mut first, found.chosen())]
+        {
+            let is_unshared = copy.file.unshare(0, whole_sectors(copy.end))?;
+            let is_current = reading.header.is_some_and(|header| header.version == VERSION);
+            if !is_unshared || !is_current || reading.damage.is_some() || reading.number != number {
+                copy.rebuild(dir, &state, number)?;
+                copy.file.unshare(copy.end, copy.end)?;
+            }
+            copy.clear_room(reading)?;
         }
+        let copies = if chosen == 0 { [first, second] } else { [second, first] };
         Ok(StateFile { dir: dir.clone(), copies, state, number })
     }
 
     pub fn state(&self) -> &State {
         &self.state
+    }
+
+    /// The length of the shorter copy. A state that only one had room for could not be healed into
+    /// the other on a full disk.
+    pub fn len(&self) -> u64 {
+        self.copies[0].len.min(self.copies[1].len)
+    }
+
+    /// Whether a later opening would find at least one of the copies that are being written.
+    pub fn is_in_place(&self) -> Result<bool> {
+        Ok(self.copies[0].file.is_in_place()? || self.copies[1].file.is_in_place()?)
+    }
+
+    /// Makes both copies at least `len` long, or else leaves them as they were.
+    pub fn grow(&mut self, len: u64) -> Result<()> {
+        let before = self.copies[0].len;
+        self.copies[0].grow(len)?;
+        self.copies[1].grow(len).inspect_err(|_| _ = self.copies[0].truncate(before))
+    }
+
+    /// Cuts both copies to `len`, which holds the image. After an error the file must be opened again.
+    pub fn shrink(&mut self, len: u64) -> Result<()> {
+        let mut image = encode(self.state.records());
+        self.copies.iter_mut().try_for_each(|copy| {
+            copy.len = copy.len.min(len);
+            copy.fold(&self.dir, self.state.store, &mut image, self.number)?;
+            copy.truncate(copy.len)
+        })
     }
 
     /// Makes `records` durable, all or none. After an error the file must be opened again.
@@ -86,16 +108,12 @@ impl StateFile {
         }
         self.number += 1;
         let mut update = encode(records);
-        if self.copies.iter().all(|copy| copy.has_room(&update)) {
-            return self
-                .copies
-                .iter_mut()
-                .try_for_each(|copy| copy.append(&mut update, self.number));
+        if self.copies.iter().all(|copy| copy.end + update.len() as u64 <= copy.promised) {
+            let mut copies = self.copies.iter_mut();
+            return copies.try_for_each(|copy| copy.append(&mut update, self.number));
         }
-        // Room in both comes first. A state that only one has room for could not be healed into
-        // the other, and the store would not open on a full disk.
         let mut image = encode(self.state.records());
-        self.copies.iter_mut().try_for_each(|copy| copy.make_room(&image))?;
+        self.grow(needed_for(&image))?;
         let mut copies = self.copies.iter_mut();
         copies.try_for_each(|copy| copy.fold(&self.dir, self.state.store, &mut image, self.number))
     }
@@ -112,20 +130,50 @@ fn encode(records: impl IntoIterator<Item = impl std::borrow::Borrow<Record>>) -
     frame
 }
 
+fn needed_for(image: &[u8]) -> u64 {
+    FIRST_FRAME + whole_sectors(image.len() as u64)
+}
+
 impl Copy {
-    fn blank(file: Handle) -> Self {
-        Copy { file, salt: Salt(0), end: 0, len: 0 }
+    /// A copy that is to be rebuilt.
+    fn new(file: Handle) -> Result<Self> {
+        let len = sector_start(file.size()?.min(MOST_LEN));
+        Ok(Copy { file, salt: Salt(0), end: len, promised: 0, len })
     }
 
-    fn has_room(&self, frame: &[u8]) -> bool {
-        // The end is out of line if the store has moved to a disk with larger sectors.
-        self.end.is_multiple_of(self.file.sector() as u64)
-            && self.end + frame.len() as u64 <= self.len
+    fn open(dir: &Dir, copy: usize, reading: &Reading) -> Result<Self> {
+        let name = Name::State(copy);
+        let file = match dir.open_required(name, Mode::WriteDurable) {
+            Err(Error::Damaged(_)) => {
+                dir.remove(name)?;
+                let file = dir.create(name, Mode::WriteDurable)?;
+                dir.sync()?;
+                file
+            }
+            opened => opened?,
+        };
+        // A killed process may have left its last update in a cache.
+        file.sync()?;
+        let blank = Copy::new(file)?;
+        Ok(match reading.header.filter(|_| reading.damage.is_none()) {
+            Some(Header { salt, len, .. }) => {
+                Copy { salt, end: reading.end, promised: len, ..blank }
+            }
+            None => blank,
+        })
+    }
+
+    /// Overwrites the unreadable sectors after the last update. One of them could come to look like
+    /// a lost update, at a moment when this copy stands alone.
+    fn clear_room(&mut self, reading: &Reading) -> Result<()> {
+        let mut sectors =
+            reading.unreadable.iter().filter(|&&at| (self.end..self.len).contains(&at));
+        sectors.try_for_each(|&at| self.file.write(&[0], at))
     }
 
     fn append(&mut self, frame: &mut AlignedBuf, number: u64) -> Result<()> {
         let used = frame.len();
-        frame.pad(self.file.sector());
+        frame.pad();
         frame::finish(frame, used, self.salt, self.end, number);
         self.file.write_at(frame, self.end)?;
         self.end += frame.len() as u64;
@@ -134,31 +182,32 @@ impl Copy {
     }
 
     fn rebuild(&mut self, dir: &Dir, state: &State, number: u64) -> Result<()> {
-        let mut image = encode(state.records());
-        self.make_room(&image)?;
+        let (mut image, bound) = (encode(state.records()), state.image_bound());
+        bound.check()?;
+        match self.grow(bound.ample_len()) {
+            Err(Error::NoSpace { .. }) => self.grow(needed_for(&image))?,
+            grown => grown?,
+        }
         self.fold(dir, state.store, &mut image, number)
     }
 
-    fn make_room(&mut self, image: &[u8]) -> Result<()> {
-        let needed = FIRST_FRAME + image.len().next_multiple_of(PAGE) as u64;
-        limits::check("the state file's image", needed, MOST_LEN / 3)?;
-        // Room for updates in proportion to the image keeps folding a constant share of the work.
-        let wanted = LEAST_LEN.max(3 * needed);
-        self.len = self.file.size()?.min(MOST_LEN) / PAGE as u64 * PAGE as u64;
-        if self.len < wanted {
-            match self.file.grow(self.len..wanted, true) {
-                Ok(()) => self.len = wanted,
-                Err(Error::NoSpace { .. }) if self.len >= needed => {}
-                Err(error) => return Err(error),
-            }
+    fn grow(&mut self, len: u64) -> Result<()> {
+        if self.len < len {
+            self.file.grow(self.len..len, true)?;
+            self.len = len;
         }
         Ok(())
+    }
+
+    fn truncate(&mut self, len: u64) -> Result<()> {
+        self.len = len;
+        self.file.truncate(len)
     }
 
     fn fold(&mut self, dir: &Dir, store: u64, image: &mut AlignedBuf, number: u64) -> Result<()> {
         // The header goes first and alone. Under the old one, half an image could leave what
         // looks like a sound copy from before the last updates.
-        (self.salt, self.end) = (Salt(dir.random()), FIRST_FRAME);
+        (self.salt, self.end, self.promised) = (Salt(dir.random()), FIRST_FRAME, self.len);
         let header = Header::new(store, number, self.salt, self.len);
         self.file.write(&header.encode(Kind::State), 0)?;
         self.append(image, number)

@@ -17,6 +17,8 @@ pub struct GroupState {
     /// The entry before the log's first, and its term.
     pub compacted: u64,
     pub compacted_term: u64,
+    /// The digest of the membership that this replica was bootstrapped with.
+    pub founding: Option<u32>,
     /// By index, from the one in force at `compacted`.
     pub memberships: Vec<(u64, Arc<Membership>)>,
     /// Oldest first.
@@ -47,6 +49,7 @@ impl GroupState {
             }
             Change::DropSnapshot { file } => self.snapshots.retain(|info| info.file != file),
             Change::Metadata(ref bytes) => self.metadata = bytes.clone(),
+            Change::Founded(digest) => self.founding = Some(digest),
         }
     }
 
@@ -63,6 +66,7 @@ impl GroupState {
         ]
         .into_iter()
         .chain(self.provisional.then_some(Change::Provisional(true)))
+        .chain(self.founding.map(Change::Founded))
         .chain(memberships.map(|(index, membership)| Change::Membership { index, membership }))
         .chain(self.snapshots.iter().copied().map(Change::AddSnapshot))
         .chain((!self.metadata.is_empty()).then(|| Change::Metadata(self.metadata.clone())))

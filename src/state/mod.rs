@@ -3,12 +3,14 @@
 mod file;
 mod group;
 mod reading;
+mod size;
 
 use std::collections::BTreeMap;
 
 pub use file::StateFile;
 pub use group::GroupState;
-pub use reading::{Reading, choose};
+pub use reading::{Copies, Reading};
+pub use size::{ImageBound, SEGMENT_RECORDS};
 
 use crate::error::{Identity, Quarantine};
 use crate::format::frame::Salt;

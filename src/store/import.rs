@@ -72,23 +72,14 @@ impl<'a, S: Storage> Import<'a, S> {
             oldest
         };
         let term = source.term(start)?;
-        storage.change(|rules| {
-            let membership = membership.clone().into();
-            Ok(vec![
-                Change::Compact { index: start, term },
-                Change::Epoch(rules.next_epoch),
-                Change::Commit(start),
-                Change::Membership { index: applied, membership },
-            ]
-            .into())
-        })?;
+        storage.change(|rules| Ok(rules.begin_import((start, term), applied, &membership)))?;
         let range = start + 1..last + 1;
         for_each_piece(source, range.clone(), |entries| {
             storage.submit_save(entries, None).map(drop)
         })?;
         hard_state.commit = hard_state.commit.max(applied);
         storage.save(&[], Some(&hard_state))?;
-        storage.group.lock().cache.compact(u64::MAX);
+        storage.group.drop_cache();
         for_each_piece(source, range, |entries| {
             let indexes = entries[0].index..entries[0].index + entries.len() as u64;
             same(storage.engine().read(&storage.group, indexes, None)? == entries)

@@ -10,14 +10,14 @@ use bytes::{Bytes, BytesMut};
 use raft::eraftpb::Snapshot;
 
 use super::DiskStorage;
-use crate::disk::{Appender, Name, SYNC_INTERVAL, SnapshotName, Stage};
+use crate::disk::{Appender, Name, SnapshotName, Stage};
 use crate::error::{Error, Result};
 use crate::format::record::SnapshotInfo;
 use crate::format::snapshot::{Header, Part, Stream, part_len};
 use crate::format::{Decoded, Malformed, ensure};
 use crate::fs::Mode;
 use crate::limits;
-use crate::snapshot::{Arrival, Parts, Staged};
+use crate::snapshot::{Partial, Parts};
 
 /// Takes the stream of an [`OutgoingSnapshot`](crate::OutgoingSnapshot), in pieces of any size.
 ///
@@ -52,8 +52,6 @@ enum Phase {
     Staged,
 }
 
-const FAILED: Error = Error::Invalid { what: "snapshot", reason: "an earlier write to it failed" };
-
 impl DiskStorage {
     /// Begins to receive the body of the snapshot in a `MsgSnapshot`, from its first byte. A group
     /// receives one snapshot at a time.
@@ -76,28 +74,22 @@ impl DiskStorage {
     ) -> Result<IncomingSnapshot> {
         let (header, len) = Header::described_by(snapshot)
             .map_err(|Malformed(reason)| Error::Invalid { what: "snapshot", reason })?;
-        let (engine, dir) = (self.engine(), &self.engine().dir);
+        let (engine, dir) = (self.engine(), self.engine().dir());
         limits::check(
             "a snapshot's size",
             len.unwrap_or(0),
-            engine.options.max_incoming_snapshot_bytes,
+            engine.options().max_incoming_snapshot_bytes,
         )?;
-        let earlier = std::mem::replace(
-            &mut self.group.lock_existing()?.snapshots.arrival,
-            Arrival::Receiving,
-        );
-        if let Arrival::Receiving = earlier {
-            return Err(Error::Invalid { what: "snapshot", reason: "another is being received" });
-        }
+        let earlier = self.group.begin_arrival()?;
         let mut incoming = IncomingSnapshot {
             storage: self.clone(),
-            name: SnapshotName { group: self.group.id, index: header.index, file: 0 },
+            name: SnapshotName { group: self.group.id(), index: header.index, file: 0 },
             expected: Expected { header, len },
             stream: Stream::default(),
             pending: BytesMut::new(),
             phase: Phase::Failed,
         };
-        if let Arrival::Paused { name, verified } = earlier {
+        if let Some(Partial { name, verified }) = earlier {
             let is_wanted = resume && name.index == incoming.name.index;
             incoming.name = name;
             match verified.map(|verified| *verified) {
@@ -153,24 +145,16 @@ impl IncomingSnapshot {
             return Err(self.refusal(Malformed("it ends before its trailer")));
         }
         let Phase::Writing(file) = std::mem::replace(&mut self.phase, Phase::Failed) else {
-            return Err(FAILED);
+            return Err(Error::SnapshotAbandoned { index: self.name.index });
         };
         let (engine, whole) = (self.storage.engine(), Name::Snapshot(self.name, Stage::Whole));
         file.finish()?;
-        engine.dir.rename(self.file(), &engine.dir, whole)?;
+        engine.dir().rename(self.file(), engine.dir(), whole)?;
         let header = self.expected.header.clone();
         let Header { id, index, term, .. } = header;
         let info = SnapshotInfo { id, file: self.name.file, index, term, len: self.stream.offset };
-        let staged = engine.dir.sync().and_then(|()| {
-            let mut log = self.storage.group.lock_existing()?;
-            log.snapshots.staged.push(Staged { header, info });
-            let commit = log.state.commit;
-            Ok(log.snapshots.discard_before(self.name.group, commit))
-        });
-        staged
-            .inspect_err(|_| engine.discard(whole))?
-            .into_iter()
-            .for_each(|name| engine.discard(name));
+        let stage = |()| engine.stage_snapshot(&self.storage.group, header, info);
+        engine.dir().sync().and_then(stage).inspect_err(|_| engine.discard(whole))?;
         self.phase = Phase::Staged;
         Ok(())
     }
@@ -205,8 +189,7 @@ impl IncomingSnapshot {
         }
         self.phase = Phase::Failed;
         let end = self.stream.offset;
-        let file = self.storage.engine().dir.open(self.file(), Mode::Write)?;
-        file.rewrite(end.saturating_sub(SYNC_INTERVAL)..end)?;
+        let file = self.storage.engine().dir().open(self.file(), Mode::Write)?;
         file.sync()?;
         self.phase = Phase::Writing(Appender::new(file, end)?);
         Ok(true)
@@ -221,16 +204,18 @@ impl IncomingSnapshot {
 
     fn put_shared(&mut self, part: &Bytes) -> Result<()> {
         let engine = self.storage.engine();
-        let most = engine.options.max_incoming_snapshot_bytes;
+        let most = engine.options().max_incoming_snapshot_bytes;
         limits::check("a snapshot's size", self.stream.offset + part.len() as u64, most)?;
-        let Phase::Writing(file) = &mut self.phase else { return Err(FAILED) };
+        let Phase::Writing(file) = &mut self.phase else {
+            return Err(Error::SnapshotAbandoned { index: self.name.index });
+        };
         let accepted = part_len(part)
             .and_then(|len| ensure(len == Some(part.len()), "a part does not have its own length"))
             .and_then(|()| self.expected.accept(&mut self.stream, part));
         if let Err(why) = accepted {
             return Err(self.refusal(why));
         }
-        engine.dir.meters.snapshot_bytes_received.add(part.len() as u64);
+        engine.dir().meters().snapshot_bytes_received.add(part.len() as u64);
         file.write(part).inspect_err(|_| self.phase = Phase::Failed)
     }
 
@@ -268,22 +253,20 @@ impl Write for IncomingSnapshot {
 impl Drop for IncomingSnapshot {
     fn drop(&mut self) {
         let name = self.name;
-        let paused = match std::mem::replace(&mut self.phase, Phase::Failed) {
-            Phase::Checking(_) => Some(Arrival::Paused { name, verified: None }),
+        let left = match std::mem::replace(&mut self.phase, Phase::Failed) {
+            Phase::Checking(_) => Some(Partial { name, verified: None }),
             Phase::Writing(file) if self.stream.offset > 0 => file.finish().ok().map(|()| {
                 let verified = Box::new((self.expected.header.clone(), self.stream));
-                Arrival::Paused { name, verified: Some(verified) }
+                Partial { name, verified: Some(verified) }
             }),
-            Phase::Staged => Some(Arrival::None),
+            Phase::Staged => {
+                self.storage.group.end_arrival(None);
+                return;
+            }
             Phase::Writing(_) | Phase::Failed => None,
         };
-        let mut log = self.storage.group.lock();
-        let paused = paused.filter(|_| !log.removed);
-        let is_useless = paused.is_none();
-        log.snapshots.arrival = paused.unwrap_or_default();
-        drop(log);
         let engine = self.storage.engine();
-        if is_useless && engine.dir.remove(self.file()).is_err() {
+        if !self.storage.group.end_arrival(left) && engine.dir().remove(self.file()).is_err() {
             engine.discard(self.file());
         }
     }

@@ -23,10 +23,9 @@ pub use snapshots::Restart;
 pub use storage::DiskStorage;
 pub use writer::SnapshotWriter;
 
-use crate::engine::Engine;
-use crate::error::{Error, Identity, Result};
+use crate::engine::{Engine, GroupHandle, GroupUsage};
+use crate::error::{Identity, Result};
 use crate::format::record::Change;
-use crate::log::Group;
 use crate::options::Options;
 use crate::recovery::RecoveryReport;
 use crate::stats::Stats;
@@ -54,7 +53,8 @@ struct Owner(Arc<Engine>);
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        self.0.close();
+        // `close` is the way to be told. This has gone to the logger.
+        _ = self.0.close();
     }
 }
 
@@ -62,18 +62,6 @@ impl std::fmt::Debug for Store {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_tuple("Store").field(&self.path()).finish()
     }
-}
-
-/// How much of the log a group holds on to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct GroupUsage {
-    /// The group's id.
-    pub group: u64,
-    /// Its entries that are not compacted.
-    pub entries: u64,
-    /// About how much disk they take.
-    pub bytes: u64,
 }
 
 impl Store {
@@ -87,21 +75,22 @@ impl Store {
         Options::new().open_store(dir)
     }
 
-    /// The store's directory.
+    /// Where the store's directory was when it was opened. The store stays with the directory if that
+    /// is renamed.
     pub fn path(&self) -> &Path {
-        self.engine().dir.path()
+        self.engine().dir().path()
     }
 
     /// The identity that the store was created with, or that the operator has given it since.
     pub fn identity(&self) -> Option<Identity> {
-        self.engine().identity
+        self.engine().identity()
     }
 
     pub(crate) fn engine(&self) -> &Arc<Engine> {
         &self.0.0
     }
 
-    fn handle(&self, group: Arc<Group>) -> DiskStorage {
+    fn handle(&self, group: GroupHandle) -> DiskStorage {
         DiskStorage { store: self.clone(), group }
     }
 
@@ -115,15 +104,12 @@ impl Store {
 
     /// A handle on a group that exists.
     pub fn group(&self, id: u64) -> Result<DiskStorage> {
-        let group = self.engine().core.lock().groups.get(&id).cloned();
-        let group = group.filter(|group| !group.lock().state.provisional);
-        Ok(self.handle(group.ok_or(Error::NoSuchGroup { group: id })?))
+        self.engine().group(id).map(|group| self.handle(group))
     }
 
     /// The ids of all groups, in order.
     pub fn groups(&self) -> Vec<u64> {
-        let groups = self.engine().groups().into_iter();
-        groups.filter(|group| !group.lock().state.provisional).map(|group| group.id).collect()
+        self.engine().group_ids()
     }
 
     /// Removes a group with its log, vote and snapshots, durably and all at once. Its handles fail
@@ -140,22 +126,7 @@ impl Store {
     /// The groups that keep old segments alive, those that hold most first. Compacting them gives
     /// space back, and saves the store from moving their entries.
     pub fn groups_to_compact(&self) -> Vec<GroupUsage> {
-        // The newest sealed segment is not old: even busy groups have entries there.
-        let recent = self.engine().core.lock().tail.sealed.keys().next_back().copied().unwrap_or(0);
-        let mut holders = Vec::new();
-        for group in self.engine().groups() {
-            let log = group.lock();
-            if !log.state.provisional && log.spans.iter().any(|span| span.segment.number < recent) {
-                let entries = log.last - log.state.compacted;
-                holders.push(GroupUsage {
-                    group: group.id,
-                    entries,
-                    bytes: log.spans.bytes_from(0),
-                });
-            }
-        }
-        holders.sort_by_key(|usage| std::cmp::Reverse(usage.bytes));
-        holders
+        self.engine().groups_to_compact()
     }
 
     /// Makes all that any group has submitted durable, commit indexes included.
@@ -163,19 +134,28 @@ impl Store {
         self.engine().sync()
     }
 
+    /// Closes the store now, for every handle on it, and says whether that went well.
+    ///
+    /// After `Ok`, all that was submitted is durable, commit indexes included. Either way the
+    /// directory is free to be opened again, and later calls fail with [`Error::Closed`](crate::Error::Closed).
+    /// Dropping the last handle does the same, but can tell only the logger of a failure.
+    pub fn close(&self) -> Result<()> {
+        self.engine().close()
+    }
+
     /// What opening the store found and did.
     pub fn recovery(&self) -> &RecoveryReport {
-        &self.engine().report
+        self.engine().report()
     }
 
     /// The store's figures since it was opened.
     pub fn stats(&self) -> Stats {
-        self.engine().measure()
+        self.engine().stats()
     }
 
     /// [`Stats::snapshots_in_progress`] alone, which is cheap enough to ask for at any time.
     pub fn snapshots_in_progress(&self) -> u64 {
-        self.engine().dir.meters.snapshots_in_progress.read()
+        self.engine().dir().meters().snapshots_in_progress.read()
     }
 
     /// Does a little of the work that the store's threads would, and tells whether there was any.

@@ -4,13 +4,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::{DiskStorage, Owner, Store};
-use crate::disk::Dir;
+use crate::disk::{Dir, absolute};
 use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::format::record::{Change, Record};
 use crate::fs::{Access, Lock};
 use crate::options::Options;
-use crate::recovery::{self, RecoveryReport};
 use crate::state::{State, StateFile};
 
 /// The group of a store whose user never meets groups.
@@ -46,8 +45,7 @@ impl Options {
 
     /// [`Store::open`] with these options.
     pub fn open_store(&self, dir: impl AsRef<Path>) -> Result<Store> {
-        let dir = self.dir(dir.as_ref())?;
-        let lock = dir.lock(Access::Exclusive)?;
+        let (dir, lock) = self.lock(dir.as_ref(), Access::Exclusive)?;
         self.start(dir, lock, false)
     }
 
@@ -56,26 +54,29 @@ impl Options {
         self.establish(dir.as_ref(), None, IfExists::Open)
     }
 
-    pub(crate) fn dir(&self, path: &Path) -> Result<Dir> {
+    /// Opens and locks a directory that exists.
+    pub(crate) fn lock(&self, path: &Path, access: Access) -> Result<(Dir, Lock)> {
+        self.validate_for(path)?;
+        let dir = Dir::new(&self.file_system, path)?;
+        let lock = dir.lock(access)?;
+        Ok((dir.keeping_owner()?, lock))
+    }
+
+    fn validate_for(&self, path: &Path) -> Result<()> {
         self.validate()?;
-        let dir = Dir::new(self.file_system.clone(), path)?;
-        if self
-            .archive
-            .as_ref()
-            .is_some_and(|archive| dir.other(archive).is_ok_and(|other| other.path() == dir.path()))
-        {
+        if self.archive.as_deref().map(absolute).transpose()? == Some(absolute(path)?) {
             return Err(Error::Invalid {
                 what: "option",
                 reason: "the archive is the store's own directory",
             });
         }
-        Ok(dir)
+        Ok(())
     }
 
     fn establish(&self, path: &Path, group: Option<u64>, if_exists: IfExists) -> Result<Store> {
-        let dir = self.dir(path)?;
-        dir.establish()?;
-        let lock = dir.lock(Access::Exclusive)?;
+        self.validate_for(path)?;
+        Dir::establish(&self.file_system, path, None)?;
+        let (dir, lock) = self.lock(path, Access::Exclusive)?;
         match dir.check_empty() {
             Err(Error::StoreExists { .. }) if if_exists == IfExists::Open => {
                 return self.start(dir, lock, false);
@@ -89,36 +90,21 @@ impl Options {
             }
         }
         StateFile::create(&dir, &state)?;
-        let store = self.start(dir, lock, true)?;
-        store.engine().add_first_segment()?;
-        Ok(store)
+        self.start(dir, lock, true)
     }
 
     fn start(&self, dir: Dir, lock: Lock, is_new: bool) -> Result<Store> {
-        let survey = recovery::survey(&dir)?;
-        if let Some(reason) = survey.state.quarantine {
-            return Err(Error::Quarantined { path: dir.path().into(), reason });
-        }
-        if let Some(expected) =
-            self.identity.filter(|&expected| Some(expected) != survey.state.identity)
-        {
-            return Err(Error::WrongIdentity { expected, found: survey.state.identity });
-        }
-        let mut recovered = recovery::apply(&dir, recovery::plan(&dir, survey))?;
-        if is_new {
-            recovered.report = RecoveryReport { clean: true, ..Default::default() };
-        }
         // Resolved now, because the process may change its working directory.
-        let archive = self.archive.as_ref().map(|archive| dir.other(archive)).transpose()?;
-        let options = Options { archive: archive.map(|dir| dir.path().into()), ..self.clone() };
-        Ok(Store(Arc::new(Owner(Engine::start(dir, options, lock, recovered)?))))
+        let archive = self.archive.as_deref().map(absolute).transpose()?;
+        let engine = Engine::open(dir, lock, Options { archive, ..self.clone() }, is_new)?;
+        Ok(Store(Arc::new(Owner(engine))))
     }
 }
 
 impl Store {
     fn only_group(&self) -> Result<DiskStorage> {
         self.group(ONLY_GROUP).map_err(|_| Error::NoStore {
-            path: self.engine().dir.path().into(),
+            path: self.path().into(),
             reason: "the directory holds an import that did not finish, or a `Store` of groups",
         })
     }

@@ -13,7 +13,7 @@ use crate::disk::Name;
 use crate::error::{Error, Result};
 use crate::format::record::SnapshotInfo;
 use crate::format::snapshot::Header;
-use crate::snapshot::{FileReader, Offer, Parts};
+use crate::snapshot::{FileReader, Offer, Parts, Pin};
 use crate::sync::Mutex;
 
 /// How far a live snapshot's writer may run ahead of its reader.
@@ -33,7 +33,7 @@ pub struct OutgoingSnapshot {
     /// Where the next part begins, and what is left of the one before.
     offset: u64,
     unread: Bytes,
-    pub(crate) pin: Arc<u64>,
+    pub(crate) pin: Pin,
 }
 
 #[derive(Debug)]
@@ -56,13 +56,14 @@ enum Source {
 /// The writing end of a live snapshot.
 #[derive(Debug)]
 pub(super) struct Pipe {
+    index: u64,
     parts: SyncSender<Bytes>,
     waker: Arc<Mutex<Option<Waker>>>,
 }
 
 impl Pipe {
     pub fn send(&self, part: Bytes) -> Result<()> {
-        let gone = |_| Error::Invalid { what: "snapshot", reason: "its transfer was given up" };
+        let gone = |_| Error::SnapshotAbandoned { index: self.index };
         self.parts.send(part).map_err(gone)?;
         let waker = self.waker.lock().take();
         waker.into_iter().for_each(Waker::wake);
@@ -76,14 +77,10 @@ impl Pipe {
     }
 }
 
-pub(super) fn live(
-    storage: &DiskStorage,
-    offer: Arc<Offer>,
-    pin: Arc<u64>,
-) -> (Pipe, OutgoingSnapshot) {
-    let capacity = (PIPE_BYTES / storage.engine().options.snapshot_chunk_bytes).min(4096);
+pub(super) fn live(storage: &DiskStorage, offer: Arc<Offer>, pin: Pin) -> (Pipe, OutgoingSnapshot) {
+    let capacity = (PIPE_BYTES / storage.engine().options().snapshot_chunk_bytes).min(4096);
     let (sender, receiver) = mpsc::sync_channel(capacity as usize);
-    let pipe = Pipe { parts: sender, waker: Arc::default() };
+    let pipe = Pipe { index: offer.header.index, parts: sender, waker: Arc::default() };
     let header = offer.header.clone();
     let source = Source::Live {
         parts: Mutex::new(receiver),
@@ -113,12 +110,9 @@ impl DiskStorage {
     pub fn send_snapshot(&self, snapshot: &Snapshot) -> Result<OutgoingSnapshot> {
         let missing = || Error::SnapshotMissing { index: snapshot.get_metadata().index };
         let (header, _) = Header::described_by(snapshot).map_err(|_| missing())?;
-        let mut log = self.group.lock_existing()?;
-        let info =
-            *log.state.snapshots.iter().rfind(|info| info.id == header.id).ok_or_else(missing)?;
-        let (held, pin) = (log.snapshots.file(self.group.id, &info), log.snapshots.pin(info.index));
-        drop(log);
-        let parts = FileReader::open_published(&self.engine().dir, *held, &info)
+        let (info, held) = self.group.published_snapshot(Some(header.id))?.ok_or_else(missing)?;
+        let pin = self.group.pin(info.index);
+        let parts = FileReader::open_published(self.engine().dir(), *held, &info)
             .map(FileReader::into_parts)
             .inspect_err(|error| self.note_damage(error, &info))?;
         let source = Source::File { parts: Box::new(parts), info, checksum: 0, _held: held };
@@ -132,11 +126,8 @@ impl DiskStorage {
         })
     }
 
-    /// Has raft ask for a new snapshot, where it would send the damaged one for ever.
     fn note_damage(&self, error: &Error, info: &SnapshotInfo) {
-        if let Error::Damaged(_) = error {
-            self.group.lock().snapshots.damaged = Some(info.file);
-        }
+        self.engine().note_snapshot_error(&self.group, info, error);
     }
 }
 
@@ -197,9 +188,9 @@ impl OutgoingSnapshot {
     pub(crate) fn next_part(&mut self, waker: Option<&Waker>) -> Poll<Result<Option<Bytes>>> {
         let engine = self.storage.engine();
         match waker {
-            Some(_) if engine.throttle.delay().is_some() => return Poll::Pending,
+            Some(_) if engine.throttle().delay().is_some() => return Poll::Pending,
             Some(_) => {}
-            None => engine.throttle.wait(),
+            None => engine.throttle().wait(),
         }
         let part = match &mut self.source {
             Source::File { info, .. } if self.offset >= info.len => Bytes::new(),
@@ -225,8 +216,8 @@ impl OutgoingSnapshot {
             }
         };
         self.offset += part.len() as u64;
-        engine.throttle.charge(part.len());
-        engine.dir.meters.snapshot_bytes_sent.add(part.len() as u64);
+        engine.throttle().charge(part.len());
+        engine.dir().meters().snapshot_bytes_sent.add(part.len() as u64);
         Poll::Ready(Ok(Some(part).filter(|part| !part.is_empty())))
     }
 }

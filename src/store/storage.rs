@@ -7,12 +7,12 @@ use raft::Ready;
 use raft::eraftpb::{ConfState, Entry, HardState, Snapshot};
 
 use super::{Pending, Store};
-use crate::engine::Engine;
+use crate::engine::{Engine, GroupHandle};
 use crate::error::{Error, Result};
 use crate::format::membership::Membership;
 use crate::format::snapshot::Header;
+use crate::log::Ticket;
 use crate::log::rules::{Decision, Rules};
-use crate::log::{Group, Ticket};
 use crate::options::Options;
 use crate::recovery::RecoveryReport;
 use crate::stats::Stats;
@@ -25,14 +25,14 @@ use crate::stats::Stats;
 #[derive(Clone)]
 pub struct DiskStorage {
     pub(super) store: Store,
-    pub(crate) group: Arc<Group>,
+    pub(crate) group: GroupHandle,
 }
 
 impl std::fmt::Debug for DiskStorage {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("DiskStorage")
             .field("store", &self.store)
-            .field("group", &self.group.id)
+            .field("group", &self.group.id())
             .finish()
     }
 }
@@ -62,7 +62,8 @@ impl DiskStorage {
     }
 
     /// Founds a cluster. Every founding node calls this with the same membership, on an empty
-    /// store. Repeating it changes nothing, until a change of membership has been compacted.
+    /// store. It may be repeated at every start: with the founding membership it changes nothing, and
+    /// with another it fails with [`Error::AlreadyBegun`].
     ///
     /// The membership stands at index 1, which is compacted already, so the first entry is 2. A
     /// node that joins later then starts from a snapshot, and so learns the true membership.
@@ -109,20 +110,12 @@ impl DiskStorage {
     /// Whether more than [`Options::queue_bytes`] waits for the disk, so that a further write would
     /// block. An asynchronous caller awaits its last [`Pending`] first.
     pub fn is_backlogged(&self) -> bool {
-        self.engine().core.lock().queue.bytes > self.engine().options.queue_bytes
+        self.engine().is_backlogged()
     }
 
     /// Notes a `LightReady`'s commit index. It does no I/O: the next write carries it.
     pub fn set_commit(&self, index: u64) -> Result<()> {
-        let mut log = self.group.lock_existing()?;
-        if index > log.last {
-            return Err(log.outside("commit", index));
-        }
-        log.state.commit = log.state.commit.max(index);
-        let stale = log.snapshots.discard_before(self.group.id, index);
-        drop(log);
-        stale.into_iter().for_each(|name| self.engine().discard(name));
-        Ok(())
+        self.engine().set_commit(&self.group, index)
     }
 
     /// Makes all that this group has submitted durable, the commit index included.
@@ -159,7 +152,7 @@ impl DiskStorage {
 
     /// What [`set_metadata`](Self::set_metadata) stored last, or nothing.
     pub fn metadata(&self) -> Vec<u8> {
-        self.group.lock().state.metadata.to_vec()
+        self.group.metadata()
     }
 
     /// What opening the store found and did.
@@ -170,6 +163,11 @@ impl DiskStorage {
     /// The store's figures since it was opened.
     pub fn stats(&self) -> Stats {
         self.store.stats()
+    }
+
+    /// Closes the store that this group is in, and says whether that went well: see [`Store::close`].
+    pub fn close(&self) -> Result<()> {
+        self.store.close()
     }
 
     /// The store that this group is in.
@@ -186,7 +184,7 @@ impl DiskStorage {
     }
 
     pub(super) fn queue(&self, decide: impl Fn(Rules) -> Result<Decision>) -> Result<Ticket> {
-        self.engine().change(&self.group, decide)
+        self.engine().submit(&self.group, &[], decide)
     }
 
     pub(super) fn queue_bootstrap(&self, membership: &ConfState) -> Result<Ticket> {

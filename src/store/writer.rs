@@ -1,7 +1,6 @@
 //! Streaming a state machine into a snapshot.
 
 use std::io::{self, Write};
-use std::sync::Arc;
 
 use bytes::BytesMut;
 
@@ -14,7 +13,6 @@ use crate::format::snapshot::{Header, Output, Stream};
 use crate::format::wire::put_varint;
 use crate::fs::Mode;
 use crate::limits;
-use crate::snapshot::{Offer, Request};
 
 /// Takes a state machine's bytes or records, in a few chunks of memory however many there are.
 ///
@@ -38,8 +36,6 @@ enum Target {
     Failed,
 }
 
-const FAILED: Error = Error::Invalid { what: "snapshot", reason: "an earlier write to it failed" };
-
 impl DiskStorage {
     /// Begins a snapshot of the state as of `index`, which has been applied.
     ///
@@ -61,8 +57,8 @@ impl DiskStorage {
     /// ```
     pub fn create_snapshot(&self, index: u64) -> Result<SnapshotWriter> {
         let mut writer = self.begin_snapshot(index)?;
-        let dir = &self.engine().dir;
-        let name = SnapshotName { group: self.group.id, index, file: dir.random() };
+        let dir = self.engine().dir();
+        let name = SnapshotName { group: self.group.id(), index, file: dir.random() };
         let temporary = *writer.unfinished.insert(Name::Snapshot(name, Stage::Writing));
         writer.start(Target::File(Appender::new(dir.create(temporary, Mode::Write)?, 0)?, name))?;
         Ok(writer)
@@ -79,20 +75,15 @@ impl DiskStorage {
         to: u64,
     ) -> Result<(SnapshotWriter, OutgoingSnapshot)> {
         let mut writer = self.begin_snapshot(index)?;
-        let offer = Arc::new(Offer { header: writer.header.clone(), to });
-        let mut log = self.group.lock();
-        log.snapshots.offers.retain(|offer| offer.strong_count() > 0);
-        log.snapshots.offers.push(Arc::downgrade(&offer));
-        log.snapshots.request = Request::None;
-        let pin = log.snapshots.pin(index);
-        drop(log);
+        let pin = self.group.pin(index);
+        let offer = self.group.offer_snapshot(writer.header.clone(), to);
         let (pipe, outgoing) = outgoing::live(self, offer, pin);
         writer.start(Target::Follower(pipe))?;
         Ok((writer, outgoing))
     }
 
     fn begin_snapshot(&self, index: u64) -> Result<SnapshotWriter> {
-        self.engine().dir.meters.snapshots_in_progress.add(1);
+        self.engine().dir().meters().snapshots_in_progress.add(1);
         // From here on, its drop ends the request however the attempt ends.
         let mut writer = SnapshotWriter {
             storage: self.clone(),
@@ -102,8 +93,8 @@ impl DiskStorage {
             target: Target::Failed,
             unfinished: None,
         };
-        let id = self.engine().dir.random();
-        writer.header = self.group.lock_existing()?.snapshot_header(id, index)?;
+        let id = self.engine().dir().random();
+        writer.header = self.group.snapshot_header(id, index)?;
         self.set_commit(index)?;
         Ok(writer)
     }
@@ -136,9 +127,9 @@ impl SnapshotWriter {
         let (file, name) = match std::mem::replace(&mut self.target, Target::Failed) {
             Target::File(file, name) => (file, name),
             Target::Follower(pipe) => return pipe.finish(),
-            Target::Failed => return Err(FAILED),
+            Target::Failed => return Err(Error::SnapshotAbandoned { index: self.header.index }),
         };
-        let dir = &self.storage.engine().dir;
+        let dir = self.storage.engine().dir();
         file.finish()?;
         dir.rename(Name::Snapshot(name, Stage::Writing), dir, Name::Snapshot(name, Stage::Whole))?;
         self.unfinished = Some(Name::Snapshot(name, Stage::Whole));
@@ -162,16 +153,16 @@ impl SnapshotWriter {
             return Ok(());
         }
         let state = self.chunk.split().freeze();
-        let compress = self.storage.engine().options.compress_snapshots;
+        let compress = self.storage.engine().options().compress_snapshots;
         self.put(|stream, out| stream.put_chunk(out, &state, compress))?;
-        self.storage.engine().dir.meters.snapshot_bytes_written.add(state.len() as u64);
+        self.storage.engine().dir().meters().snapshot_bytes_written.add(state.len() as u64);
         Ok(())
     }
 
     fn put(&mut self, encode: impl FnOnce(&mut Stream, &mut dyn Output)) -> Result<()> {
         let written = match &mut self.target {
             Target::File(file, _) => {
-                let (throttle, before) = (&self.storage.engine().throttle, self.stream.offset);
+                let (throttle, before) = (self.storage.engine().throttle(), self.stream.offset);
                 throttle.wait();
                 let appended = file.append(|out| encode(&mut self.stream, out));
                 throttle.charge((self.stream.offset - before) as usize);
@@ -182,7 +173,7 @@ impl SnapshotWriter {
                 encode(&mut self.stream, &mut part);
                 pipe.send(part.into())
             }
-            Target::Failed => Err(FAILED),
+            Target::Failed => Err(Error::SnapshotAbandoned { index: self.header.index }),
         };
         written.inspect_err(|_| self.target = Target::Failed)
     }
@@ -190,7 +181,7 @@ impl SnapshotWriter {
 
 impl Write for SnapshotWriter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let chunk_len = self.storage.engine().options.snapshot_chunk_bytes as usize;
+        let chunk_len = self.storage.engine().options().snapshot_chunk_bytes as usize;
         let taken = &bytes[..bytes.len().min(chunk_len - self.chunk.len())];
         self.chunk.extend_from_slice(taken);
         if self.chunk.len() == chunk_len {
@@ -210,14 +201,11 @@ impl Write for SnapshotWriter {
 impl Drop for SnapshotWriter {
     fn drop(&mut self) {
         let engine = self.storage.engine();
-        engine.dir.meters.snapshots_in_progress.add(-1);
+        engine.dir().meters().snapshots_in_progress.add(-1);
         self.target = Target::Failed;
-        if let Some(name) = self.unfinished.filter(|&name| engine.dir.remove(name).is_err()) {
+        if let Some(name) = self.unfinished.filter(|&name| engine.dir().remove(name).is_err()) {
             engine.discard(name);
         }
-        let request = &mut self.storage.group.lock().snapshots.request;
-        if *request == Request::Taken {
-            *request = Request::None;
-        }
+        self.storage.group.reopen_snapshot_request();
     }
 }

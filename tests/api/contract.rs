@@ -126,12 +126,14 @@ fn a_failed_read_is_neither_compacted_nor_unavailable_and_names_file_and_offset(
     let storage = found(sim.options().cache_bytes(0));
     append(&storage, 2..=3, 1);
     sim.inject(Fault::new(Failure::Io).on(Op::Read));
+    assert!(log(&storage) == entries(2..=3, 1, 1000), "one failure is read again");
+    sim.make_unreadable(sim.files_ending("log").remove(0), 4096).unwrap();
     let error = read(&storage, 2..=3).unwrap_err();
     assert!(matches!(error, raft::Error::Store(StorageError::Other(_))));
     let (printed, path) = (format!("{error:?}"), sim.files_ending("log").remove(0));
     assert!(printed.contains(path.to_str().unwrap()), "{printed}");
-    assert!(printed.contains("offset 4096"), "{printed}");
-    assert!(log(&storage) == entries(2..=3, 1, 1000));
+    assert!(printed.contains("offset 4128: a sector is unreadable; entries 2 to 2"), "{printed}");
+    assert!(read(&storage, 3..=3).unwrap() == entries(3..=3, 1, 1000));
 }
 
 #[test]

@@ -20,7 +20,7 @@ fn stats_count_what_was_done() {
     let stats = storage.stats();
     assert_eq!((stats.cache_hits, stats.cache_misses), (2, 1));
     assert_eq!((stats.saves_per_flush.count, stats.saves_per_flush.max), (40, 1));
-    assert!((40_000..62_000).contains(&stats.bytes_per_flush.sum));
+    assert_eq!(stats.bytes_per_flush.sum, 40 * 4096);
     let micros = stats.flush_micros;
     assert!(micros.count >= 40 && micros.p50 <= micros.p99 && micros.p99 <= micros.max);
     assert_eq!(stats.bytes_written, sim.stats().bytes_written);

@@ -66,7 +66,7 @@ fn a_path_to_a_file_is_refused_and_says_so() {
             assert_err!(outcome, Error::NoStore { reason, .. } if reason.contains(says));
         }
     }
-    assert_err!(DiskStorage::create(dir.path().join("notes/below")), Error::Io { .. });
+    assert_err!(DiskStorage::create(dir.path().join("notes/below")), Error::NoStore { path, .. } if path.ends_with("notes"));
     assert_err!(DiskStorage::create(""), Error::Io { .. });
     assert!(contents(dir.path()) == before);
 }
@@ -143,12 +143,12 @@ fn a_file_of_an_unknown_version_is_refused_and_nothing_is_touched() {
     append(&base.found(), 2..=20, 1);
     base.put("/store/state.tmp", b"would be cleared").unwrap();
     for (path, mut bytes) in base.image().into_iter().filter(|(_, bytes)| bytes.len() > 64) {
-        bytes[8..12].copy_from_slice(&2_u32.to_le_bytes());
+        bytes[8..12].copy_from_slice(&3_u32.to_le_bytes());
         let sum = crc32fast::hash(&bytes[..60]);
         bytes[60..64].copy_from_slice(&sum.to_le_bytes());
         let sim = base.fork(0);
         sim.put(&path, &bytes).unwrap();
-        assert_err!(sim.open(), Error::UnknownVersion { path: named, version: 2 } if named == path);
+        assert_err!(sim.open(), Error::UnknownVersion { path: named, version: 3 } if named == path);
         assert_eq!(sim.stats().operations, 0);
     }
 }

@@ -133,7 +133,7 @@ fn a_membership_that_contradicts_the_past_is_refused() {
     let earlier = refused(|storage| storage.set_membership(5, &voters(&[1])));
     assert_err!(earlier, Error::Invalid { what: "membership", .. });
     let founding = refused(|storage| storage.bootstrap(voters(&[7])));
-    assert_err!(founding, Error::Invalid { what: "bootstrap", .. });
+    assert_err!(founding, Error::AlreadyBegun { group: 0 });
 }
 
 #[test]

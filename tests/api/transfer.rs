@@ -220,7 +220,7 @@ fn what_is_staged_is_bounded_in_size_and_number() {
     assert!(incoming.offset() <= 1000);
 
     let offers = Vec::from_iter((10..20).map(|index| offer_of(index, 1, b"small")));
-    assert_err!(follower.receive_snapshot(&offers[0].0), Error::Invalid { .. });
+    assert_err!(follower.receive_snapshot(&offers[0].0), Error::SnapshotBusy);
     drop(incoming);
     offers.iter().for_each(|(snapshot, body)| receive(&follower, snapshot, body).unwrap());
     settle(&follower);
@@ -281,5 +281,5 @@ fn either_end_of_a_live_stream_learns_that_the_other_is_gone() {
     let (mut writer, outgoing) = leader.stream_snapshot(9, 2).unwrap();
     let endless = thread::spawn(move || io::copy(&mut io::repeat(0), &mut writer));
     drop(outgoing);
-    assert_err!(endless.join().unwrap().map_err(Error::from), Error::Invalid { .. });
+    assert_err!(endless.join().unwrap().map_err(Error::from), Error::SnapshotAbandoned { .. });
 }

@@ -1,14 +1,12 @@
 //! Coincidences that a random workload would not meet, each of which one sync or checksum is for.
 
-use std::ffi::OsString;
 use std::io::{self, Read, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use raft::eraftpb::Entry;
 use raft::{GetEntriesContext, Storage};
-use raft_disk::fs::{Access, File, FileSystem, Lock, Mode};
-use raft_disk::testing::{CutStyle, Failure, Fault, Op, SimFileSystem, SimProcess};
+use raft_disk::testing::{CutStyle, Failure, Fault, Op, SimFileSystem};
 use raft_disk::{DiskStorage, Error, Options};
 
 const DIR: &str = "/store";
@@ -76,7 +74,7 @@ fn no_flipped_bit_in_a_frame_header_ends_the_log_early() {
     sim.kill();
     let bytes = sim.read(SEGMENT).unwrap();
     for bit in 0..32 * 8 {
-        let (sim, offset) = (sim.fork(0), FIRST_FRAME + 512 + bit / 8);
+        let (sim, offset) = (sim.fork(0), FIRST_FRAME + 4096 + bit / 8);
         sim.overwrite(SEGMENT, offset as u64, &[bytes[offset] ^ 1 << (bit % 8)]).unwrap();
         let opened = options(&sim).open(DIR);
         assert!(matches!(opened, Err(Error::Damaged(_))), "bit {bit}: {opened:?}");
@@ -128,7 +126,7 @@ fn a_state_file_that_was_made_again_stays_through_a_power_cut() {
     }
 }
 
-/// A resumed transfer writes again only the last 16 MiB, so no more may ever be unsynced.
+/// A resumed transfer must not believe what a failed sync has left in the cache.
 #[test]
 fn a_large_snapshot_survives_failed_syncs_and_kills_in_transit() {
     let leader = options(&SimFileSystem::new(0)).create(DIR).unwrap();
@@ -171,49 +169,15 @@ fn contents(sim: &SimFileSystem) -> Vec<(PathBuf, Vec<u8>)> {
     sim.files().into_iter().map(|path| (path.clone(), sim.read(path).unwrap())).collect()
 }
 
-/// Puts each directory on a device of its own.
-#[derive(Debug)]
-struct Devices(SimProcess);
-
-impl FileSystem for Devices {
-    fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
-        match from.parent() == to.parent() {
-            true => self.0.rename(from, to),
-            false => Err(io::ErrorKind::CrossesDevices.into()),
-        }
-    }
-    fn create(&self, path: &Path) -> io::Result<()> {
-        self.0.create(path)
-    }
-    fn open(&self, path: &Path, mode: Mode) -> io::Result<Box<dyn File>> {
-        self.0.open(path, mode)
-    }
-    fn remove(&self, path: &Path) -> io::Result<()> {
-        self.0.remove(path)
-    }
-    fn create_dir(&self, path: &Path) -> io::Result<()> {
-        self.0.create_dir(path)
-    }
-    fn list(&self, dir: &Path) -> io::Result<Vec<OsString>> {
-        self.0.list(dir)
-    }
-    fn sync_dir(&self, dir: &Path) -> io::Result<()> {
-        self.0.sync_dir(dir)
-    }
-    fn lock(&self, dir: &Path, access: Access) -> io::Result<Lock> {
-        self.0.lock(dir, access)
-    }
-}
-
 /// Archived files must last. Room that is prepared must be on the disk too, or the save that
 /// first uses it pays for that.
 #[test]
 fn background_work_leaves_nothing_unsynced() {
     for crosses_devices in [false, true] {
         let sim = SimFileSystem::new(0);
-        let mut options = options(&sim).segment_bytes(256 << 10).archive("/archive");
+        let options = options(&sim).segment_bytes(256 << 10).archive("/archive");
         if crosses_devices {
-            options = options.file_system(Devices(sim.process()));
+            sim.separate_directories();
         }
         let storage = options.create(DIR).unwrap();
         for index in 1..=16 {
@@ -228,6 +192,6 @@ fn background_work_leaves_nothing_unsynced() {
                 assert!(kept.contains(&file), "{:?} is not durable after save {index}", file.0);
             }
         }
-        assert_eq!(sim.list("/archive").unwrap().len(), 2);
+        assert_eq!(sim.list("/archive").unwrap().len(), 3);
     }
 }

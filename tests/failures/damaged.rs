@@ -2,12 +2,15 @@
 
 use std::path::Path;
 
-use raft_disk::fs::{PAGE, SECTOR};
 use raft_disk::testing::SimFileSystem;
 use raft_disk::{Damage, DiskStorage, Error, Options, limits};
 
 use crate::kit::*;
 use crate::torn::Write;
+
+/// The least that a disk can lose.
+pub const SECTOR: usize = 512;
+const PAGE: usize = raft_disk::fs::SECTOR;
 
 /// Several segments, a replaced suffix, a vote, a snapshot and a compaction.
 fn eventful_store(sim: &SimFileSystem) -> DiskStorage {
@@ -83,8 +86,11 @@ fn assert_healed_or_reported(
             let _note = Note(format!("{harm:?} in {path:?}"));
             if let Some(damage) = outcome(base, &path, &harm.done_to(&bytes), expected) {
                 assert!(path.file_stem().unwrap() != "state", "not healed: {damage}");
-                // A cut in the header's page first shows as the loss of the first frame.
-                assert!(damage.offset < (harm.offset().max(PAGE) + SECTOR) as u64, "{damage}");
+                // A cut in padding first shows as the loss of the next frame.
+                assert!(
+                    damage.offset < (harm.offset().next_multiple_of(PAGE) + SECTOR) as u64,
+                    "{damage}"
+                );
                 reported += 1;
             }
         }
@@ -145,7 +151,7 @@ fn damage_found_at_open_names_file_offset_and_entries_and_changes_nothing() {
     let Damage { path, offset, entries, .. } = damage(&error);
     assert_eq!((&path, offset), (&write.path, write.range.start as u64));
     assert_eq!(*entries.unwrap().start(), 4);
-    for fact in [path.to_str().unwrap(), &format!("offset {offset}"), "entries from 4"] {
+    for fact in [path.to_str().unwrap(), &format!("offset {offset}"), "entries 4 to 4"] {
         assert!(error.to_string().contains(fact), "{error}");
     }
     assert!(sim.image() == image);

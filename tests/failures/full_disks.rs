@@ -41,7 +41,7 @@ fn assert_writes_resume(sim: &SimFileSystem, in_background: bool) {
         let (last, error) = refusal.expect("the disk never filled");
         assert!(matches!(error, Error::NoSpace { .. }), "{error}");
         assert!(last > first + 20, "round {round} took only {first} to {last}");
-        assert_err!(write_snapshot(&storage, last, &noise(0, 100_000)), Error::NoSpace { .. });
+        assert_err!(write_snapshot(&storage, last, &noise(0, 700_000)), Error::NoSpace { .. });
         if round % 2 == 1 {
             sim.power_cut();
             storage = sim.open().unwrap();
@@ -53,7 +53,7 @@ fn assert_writes_resume(sim: &SimFileSystem, in_background: bool) {
 
 #[test]
 fn when_blocks_run_out_compaction_works_and_writes_resume() {
-    for (seed, capacity) in (0..).zip([160 << 10, 165 << 10, 171 << 10, 200 << 10]) {
+    for (seed, capacity) in (0..).zip([500 << 10, 515 << 10, 541 << 10, 700 << 10]) {
         let sim = SimFileSystem::new(seed);
         sim.set_capacity(Some(capacity));
         assert_writes_resume(&sim, seed % 2 == 0);
@@ -72,13 +72,13 @@ fn when_inodes_run_out_compaction_works_and_writes_resume() {
 #[test]
 fn a_disk_smaller_than_one_segment_is_used_again_after_compaction() {
     let sim = SimFileSystem::new(0);
-    sim.set_capacity(Some(1 << 20));
+    sim.set_capacity(Some(2 << 20));
     let storage = found(sim.options().segment_bytes(64 << 20));
     for round in 0..4 {
         let first = span(&storage).end() + 1;
         let save = |&index: &u64| storage.save(&entries(index..=index, 1, 10_000), None).is_ok();
         let saved = (first..first + 1000).take_while(save).count() as u64;
-        assert!((50..110).contains(&saved), "round {round} took {saved} entries");
+        assert!((100..170).contains(&saved), "round {round} took {saved} entries");
         compact_through(&storage, first + saved - 1);
     }
 }

@@ -30,7 +30,7 @@ fn after_a_crash_in_creation_the_store_opens_or_can_be_created() {
 pub fn roll(sim: &SimFileSystem) -> u64 {
     let Ok(storage) = sim.open() else { return 1 };
     let save = |index| {
-        storage.save(&entries(index..=index, 1, 3000), None).ok()?;
+        storage.save(&entries(index..=index, 1, 12_000), None).ok()?;
         if index % 8 == 0 {
             _ = write_snapshot(&storage, index - 1, b"state").and_then(|()| storage.compact(index));
         }
@@ -46,7 +46,7 @@ pub fn assert_rolled(sim: &SimFileSystem, acknowledged: u64) -> DiskStorage {
     let View { span, entries: found, snapshot, .. } = view(&storage);
     assert!([acknowledged, acknowledged + 1].contains(span.end()), "{span:?}, {acknowledged}");
     assert!(*span.start() <= snapshot.map_or(1, |(index, _)| index) + 1);
-    assert!(found == entries(span, 1, 3000));
+    assert!(found == entries(span, 1, 12_000));
     storage
 }
 
@@ -80,10 +80,11 @@ fn a_crash_at_any_operation_of_recovery_loses_nothing() {
 fn any_subset_of_a_compactions_deletions_may_be_undone() {
     let base = SimFileSystem::new(0);
     let storage = base.found();
-    append(&storage, 2..=55, 1);
+    let dense = entries(2..=90, 1, 3900);
+    dense.chunks(1).for_each(|entry| storage.save(entry, None).unwrap());
     settle(&storage);
     let mut deleted = base.image();
-    compact_through(&storage, 50);
+    compact_through(&storage, 88);
     let expected = view(&storage);
     drop(storage);
     deleted.retain(|path, _| base.read(path).is_err());
@@ -104,7 +105,7 @@ fn a_missing_or_swapped_segment_is_an_error_that_names_it() {
         let [base, stranger] = [1, 2].map(|seed| {
             let sim = SimFileSystem::new(seed);
             let storage = sim.found();
-            append(&storage, 2..=40, 1);
+            append(&storage, 2..=50, 1);
             if !close {
                 sim.kill();
             }
@@ -189,11 +190,14 @@ fn replaced_entries_never_return_when_the_segment_that_replaced_them_is_freed() 
             (storage.store().create_group(1).unwrap(), storage.store().create_group(2).unwrap());
         append(&keeper, 1..=1, 1);
         append(&storage, 2..=9, 1);
-        append(&filler, 1..=15, 1);
+        let fill = |indexes| {
+            entries(indexes, 1, 8000).chunks(1).for_each(|it| filler.save(it, None).unwrap())
+        };
+        fill(1..=15);
         append(&storage, 5..=7, 2);
-        append(&filler, 16..=30, 1);
+        fill(16..=30);
         append(&storage, 5..=6, 3);
-        append(&filler, 31..=50, 1);
+        fill(31..=50);
         settle(&storage);
         let segments = storage.stats().segments;
         compact_through(&storage, compacted);
@@ -213,7 +217,8 @@ fn replaced_entries_never_return_when_the_segment_that_replaced_them_is_freed() 
 fn compacting_one_entry_at_a_time_makes_no_small_files() {
     let sim = SimFileSystem::new(0);
     let storage = sim.found();
-    append(&storage, 2..=100, 1);
+    let dense = entries(2..=100, 1, 3900);
+    dense.chunks(1).for_each(|entry| storage.save(entry, None).unwrap());
     settle(&storage);
     let created = Arc::new(AtomicBool::new(false));
     let flag = created.clone();

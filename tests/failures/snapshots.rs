@@ -32,6 +32,8 @@ fn assert_failure_leaves_no_trace(work: impl Fn(&DiskStorage) -> Result<()>) {
             let storage = sim.open().unwrap();
             sim.inject(Fault::new(failure).skip(call));
             match work(&storage) {
+                // Spare room gave way, and the call was repeated.
+                Ok(()) if failure == Failure::NoSpace && sim.pending_faults() == 0 => {}
                 Ok(()) => {
                     assert!(call > 0 && sim.pending_faults() == 1, "a failure went unreported");
                     break;

@@ -7,9 +7,9 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use raft::eraftpb::Entry;
 use raft_disk::DiskStorage;
-use raft_disk::fs::SECTOR;
 use raft_disk::testing::{Op, SimFileSystem};
 
+use crate::damaged::SECTOR;
 use crate::kit::*;
 
 /// One write to a segment.

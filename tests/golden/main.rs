@@ -166,7 +166,7 @@ fn a_later_version_is_refused_and_left_untouched() {
     let dir = copy();
     for copy in ["state.0", "state.1"].map(|name| dir.path().join(name)) {
         let mut bytes = std::fs::read(&copy).unwrap();
-        bytes[8] = 2;
+        bytes[8] = 3;
         let checksum = crc32fast::hash(&bytes[..60]);
         bytes[60..64].copy_from_slice(&checksum.to_le_bytes());
         std::fs::write(copy, bytes).unwrap();
@@ -178,7 +178,7 @@ fn a_later_version_is_refused_and_left_untouched() {
     let before = contents();
     assert!(matches!(
         options().open_or_create_store(&dir),
-        Err(Error::UnknownVersion { version: 2, .. })
+        Err(Error::UnknownVersion { version: 3, .. })
     ));
     assert_eq!(contents(), before);
 }

@@ -14,7 +14,7 @@ use raft_disk::testing::{CutStyle, SimFileSystem};
 use raft_disk::{Damage, DiskStorage, Error, Options, Result};
 
 pub const DIR: &str = "/store";
-pub const SEGMENT: u64 = 16 << 10;
+pub const SEGMENT: u64 = 64 << 10;
 /// Only a test that would otherwise hang waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(120);
 
@@ -54,7 +54,7 @@ pub fn voters(ids: &[u64]) -> ConfState {
     (ids.to_vec(), vec![]).into()
 }
 
-/// Saves entries of 1,000 bytes one at a time, so that a dozen or so fill a small segment.
+/// Saves entries of 1,000 bytes one at a time, so that fourteen fill a small segment.
 pub fn append(storage: &DiskStorage, indexes: RangeInclusive<u64>, term: u64) {
     for entry in entries(indexes, term, 1000) {
         storage.save(&[entry], None).unwrap();

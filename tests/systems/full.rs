@@ -17,7 +17,8 @@ const ENTRY_LEN: usize = 20_000;
 fn fill(root: &Path) {
     let path = root.join("ballast");
     let mut ballast = File::options().append(true).create(true).open(&path).unwrap();
-    let reserver = OsFileSystem::default().open(&path, Mode::Write).unwrap();
+    let reserver =
+        OsFileSystem::default().open_dir(root).unwrap().open("ballast", Mode::Write).unwrap();
     for step in [16 << 20, 1 << 20, 64 << 10, 4 << 10] {
         while reserver.allocate(reserver.size().unwrap() + step).is_ok() {}
     }

@@ -174,13 +174,13 @@ fn what_cannot_be_judged_gets_a_reason_and_status_two() {
 
     let path = shell.path("node/state.0");
     let mut file = fs::read(&path).unwrap();
-    file[8] = 2;
+    file[8] = 3;
     let sum = crc32fast::hash(&file[..60]);
     file[60..64].copy_from_slice(&sum.to_le_bytes());
     fs::write(path, file).unwrap();
     let before = files(&shell.path("node"));
     for line in ["verify node", "repair node --apply", "rejoin node --node 6 --apply"] {
-        shell.says(line, 2, &["format version 2"]);
+        shell.says(line, 2, &["format version 3"]);
     }
     assert!(files(&shell.path("node")) == before);
 }

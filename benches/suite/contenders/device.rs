@@ -7,6 +7,7 @@ use std::sync::Mutex;
 
 use anyhow::Result;
 use memmap2::MmapMut;
+use raft_disk::fs::SECTOR;
 
 use super::{Contender, FIRST_INDEX, Save};
 use crate::process::MIB;
@@ -14,12 +15,10 @@ use crate::process::MIB;
 /// The file is a ring of this size.
 const RING_BYTES: u64 = 128 * MIB;
 const LARGEST_WRITE: usize = 4 << 20;
-const PAGE: usize = 4096;
 const HUGE_PAGE: usize = 2 << 20;
 
 pub struct Device {
     file: File,
-    sector: usize,
     /// A buffer, and where the next write goes.
     next: Mutex<(MmapMut, u64)>,
 }
@@ -43,9 +42,7 @@ impl Device {
         for offset in (0..RING_BYTES).step_by(LARGEST_WRITE) {
             file.write_all_at(aligned(&mut buffer), offset)?;
         }
-        let takes_small_sectors = file.write_all_at(&aligned(&mut buffer)[..512], 512).is_ok();
-        let sector = if takes_small_sectors { 512 } else { PAGE };
-        Ok(Device { file, sector, next: Mutex::new((buffer, 0)) })
+        Ok(Device { file, next: Mutex::new((buffer, 0)) })
     }
 }
 
@@ -59,7 +56,7 @@ impl Contender for Device {
         }
         let checksum = crc32fast::hash(&buffer[4..len]);
         buffer[..4].copy_from_slice(&checksum.to_le_bytes());
-        let len = len.next_multiple_of(self.sector);
+        let len = len.next_multiple_of(SECTOR);
         let start = if *offset + len as u64 > RING_BYTES { 0 } else { *offset };
         *offset = start + len as u64;
         Ok(self.file.write_all_at(&buffer[..len], start)?)

@@ -54,7 +54,7 @@ pub enum Part {
 
 /// A buffer that parts are encoded straight into.
 pub trait Output {
-    /// Lengthens the content, and returns the new bytes.
+    /// Lengthens the content, and returns the new bytes, which may hold anything.
     fn grow_by(&mut self, len: usize) -> &mut [u8];
 }
 

@@ -141,9 +141,9 @@ impl Transfers {
         let (engine, to) = (storage.engine(), message.to);
         let sender = match self.offers.iter().position(|(body, _)| body.is_body_of(snapshot)) {
             Some(at) => Some(Sender::new(message, self.offers.remove(at).0, None)),
-            None => engine.sending.take().and_then(|slot| {
+            None => engine.sending().take().and_then(|slot| {
                 let body = storage.send_snapshot(snapshot).inspect_err(|error| {
-                    warn!(engine.options.logger, "a snapshot was not sent"; "to" => to, "reason" => %error);
+                    warn!(engine.options().logger, "a snapshot was not sent"; "to" => to, "reason" => %error);
                 });
                 Some((body.ok()?, slot))
             }).map(|(body, slot)| Sender::new(message, body, Some(slot))),
@@ -195,7 +195,7 @@ impl Transfers {
                     raw.report_snapshot(to, SnapshotStatus::Finish);
                 }
                 Outcome::Failed(why) => {
-                    warn!(raw.store().engine().options.logger, "a snapshot was not sent"; "to" => to, "reason" => why);
+                    warn!(raw.store().engine().options().logger, "a snapshot was not sent"; "to" => to, "reason" => why);
                     self.failed.push(to);
                 }
             }
@@ -221,8 +221,7 @@ impl Transfers {
             let Some(peer) = raw.raft.prs().get(to).filter(|_| is_leader) else { return false };
             catch_up.idle_ticks += 1;
             if peer.matched > *catch_up.pin {
-                (catch_up.pin, catch_up.idle_ticks) =
-                    (raw.store().group.lock().snapshots.pin(peer.matched), 0);
+                (catch_up.pin, catch_up.idle_ticks) = (raw.store().group.pin(peer.matched), 0);
             }
             let goal = std::mem::replace(&mut catch_up.goal, raw.raft.raft_log.committed);
             peer.matched < goal && catch_up.idle_ticks < patience

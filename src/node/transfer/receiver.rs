@@ -52,7 +52,7 @@ impl Receiver {
             _ => self.consider(raw.store(), message),
         };
         reply.unwrap_or_else(|error| {
-            warn!(raw.store().engine().options.logger, "a snapshot was not received"; "from" => message.from, "error" => %error);
+            warn!(raw.store().engine().options().logger, "a snapshot was not received"; "from" => message.from, "error" => %error);
             self.0.take_if(|session| session.id == packet.id);
             Some(Kind::Refused)
         })
@@ -79,7 +79,7 @@ impl Receiver {
             }
             other => {
                 drop(other);
-                let Some(slot) = storage.engine().receiving.take() else {
+                let Some(slot) = storage.engine().receiving().take() else {
                     return Ok(Some(Kind::Refused));
                 };
                 let incoming = storage.begin_receiving(snapshot, true)?;

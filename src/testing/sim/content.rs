@@ -2,11 +2,12 @@
 //!
 //! `current` is always `durable` with all of `changes` applied in order.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
+use super::PAGE;
 use super::cut::{Clock, Cut, Fate, Stamp};
 use super::image::{Image, Span, split};
-use crate::fs::PAGE;
 
 /// Garbage shows in no more of an extension than this, which keeps huge ones cheap.
 const MAX_GARBAGE_BYTES: u64 = 16 << 20;
@@ -14,7 +15,12 @@ const MAX_GARBAGE_BYTES: u64 = 16 << 20;
 #[derive(Clone)]
 enum Change {
     Sector(Span),
-    Length { from: u64, to: u64 },
+    Length {
+        from: u64,
+        to: u64,
+    },
+    /// The device writes the physical sector at this offset, whether or not its bytes change.
+    Physical(u64),
 }
 
 impl Change {
@@ -22,6 +28,7 @@ impl Change {
     fn place(&self) -> Option<u64> {
         match self {
             Self::Sector(span) => Some(span.range.start),
+            Self::Physical(start) => Some(*start),
             Self::Length { .. } => None,
         }
     }
@@ -30,11 +37,17 @@ impl Change {
         match self {
             Self::Sector(span) => image.put(span),
             Self::Length { to, .. } => image.set_len(*to),
+            Self::Physical(_) => {}
         }
     }
 
-    fn apply_torn(&self, image: &mut Image, cut: &mut Cut) {
+    fn apply_torn(&self, image: &mut Image, unreadable: &mut BTreeSet<u64>, cut: &mut Cut) {
         match self {
+            &Self::Physical(start) => {
+                let (page, is_readable) = cut.spoil();
+                image.put(&Span { range: start..start + PAGE as u64, page });
+                unreadable.extend((!is_readable).then_some(start));
+            }
             Self::Sector(span) => {
                 let torn = cut.tear(image.span(span.range.clone()).bytes(), span.bytes());
                 image.write(span.range.start, &torn);
@@ -51,6 +64,15 @@ pub struct Content {
     changes: Vec<(Stamp, Change)>,
     /// Sectors that a failed sync left in the cache as clean, oldest first.
     stale: Vec<Span>,
+    /// The offsets of the physical sectors that fail to be read, until they are written whole.
+    pub unreadable: BTreeSet<u64>,
+    /// The offsets of the pages whose blocks belong to a copy as well.
+    pub shared: BTreeSet<u64>,
+}
+
+/// The offsets of the pages that `range` touches lie within this.
+pub fn pages(range: Range<u64>) -> Range<u64> {
+    range.start - range.start % PAGE as u64..range.end.max(range.start)
 }
 
 impl Content {
@@ -65,6 +87,14 @@ impl Content {
     /// Whether the cache holds nothing that the disk does not.
     pub fn is_settled(&self) -> bool {
         self.changes.is_empty() && self.stale.is_empty()
+    }
+
+    pub fn has_stale_pages(&self) -> bool {
+        !self.stale.is_empty()
+    }
+
+    pub fn drop_stale_pages(&mut self) {
+        self.stale.clear();
     }
 
     pub fn read(&self, buf: &mut [u8], offset: u64, direct: bool) -> usize {
@@ -85,7 +115,7 @@ impl Content {
         &mut self,
         buf: &[u8],
         offset: u64,
-        sector: usize,
+        (sector, may_spoil): (usize, bool),
         clock: &mut Clock,
     ) -> Range<u64> {
         if buf.is_empty() {
@@ -105,6 +135,11 @@ impl Content {
             let (from, to) = (piece.start.max(offset), piece.end.min(end));
             self.current.write(from, &buf[(from - offset) as usize..(to - offset) as usize]);
             let new = self.current.span(piece.clone()).page;
+            let page = pages(piece.clone()).start;
+            self.shared.remove(&page);
+            if to - from == PAGE as u64 {
+                self.unreadable.remove(&page);
+            }
             for range in split(piece, sector) {
                 let old = Span { range: range.clone(), page: old.clone() };
                 let new = Span { range, page: new.clone() };
@@ -113,6 +148,7 @@ impl Content {
                     self.changes.push((clock.tick(), Change::Sector(new)));
                 }
             }
+            self.changes.extend(may_spoil.then(|| (clock.tick(), Change::Physical(page))));
         }
         sectors
     }
@@ -122,6 +158,8 @@ impl Content {
             self.changes.push((clock.tick(), Change::Length { from: self.len(), to: len }));
             self.current.set_len(len);
             self.stale.retain_mut(|span| span.cut(len));
+            self.unreadable.split_off(&len);
+            self.shared.split_off(&len);
         }
     }
 
@@ -131,11 +169,14 @@ impl Content {
             match &change {
                 Change::Sector(span) if !span.overlaps(range) => self.changes.push((stamp, change)),
                 Change::Sector(span) => self.durable.put(span),
+                Change::Physical(start) if pages(range.clone()).contains(start) => {}
+                Change::Physical(_) => self.changes.push((stamp, change)),
                 Change::Length { from, to } => {
                     self.durable.set_len(*to);
                     if to < from {
                         self.changes.retain_mut(|(_, earlier)| match earlier {
                             Change::Sector(span) => span.cut(*to),
+                            Change::Physical(start) => *start < *to,
                             Change::Length { .. } => true,
                         });
                     }
@@ -155,6 +196,7 @@ impl Content {
                         self.stale.push(cached);
                     }
                 }
+                Change::Physical(start) if pages(range.clone()).contains(&start) => {}
                 change => {
                     change.apply(&mut image);
                     self.changes.push((stamp, change));
@@ -166,7 +208,7 @@ impl Content {
 
     /// What the file holds when the power is back.
     pub fn after(&self, cut: &mut Cut) -> Self {
-        let mut image = self.durable.clone();
+        let (mut image, mut unreadable) = (self.durable.clone(), self.unreadable.clone());
         let mut lost_place = None;
         for (stamp, change) in &self.changes {
             if let (Change::Length { from, to }, page @ Some(_)) = (change, cut.garbage()) {
@@ -178,7 +220,7 @@ impl Content {
             match cut.fate(*stamp) {
                 _ if lost_place == Some(change.place()) => {}
                 Fate::Kept => change.apply(&mut image),
-                Fate::Torn => change.apply_torn(&mut image, cut),
+                Fate::Torn => change.apply_torn(&mut image, &mut unreadable, cut),
                 Fate::Lost => {}
             }
             if cut.loses_successors(*stamp) {
@@ -187,6 +229,8 @@ impl Content {
         }
         // Sectors may have reached the disk past a length that did not.
         image.set_len(image.len());
-        Self { durable: image.clone(), current: image, ..Self::default() }
+        unreadable.split_off(&image.len());
+        let shared = self.shared.range(..image.len()).copied().collect();
+        Self { durable: image.clone(), current: image, unreadable, shared, ..Self::default() }
     }
 }

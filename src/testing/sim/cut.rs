@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 
+use super::PAGE;
 use super::image::Page;
-use crate::fs::PAGE;
 
 /// How a power cut treats the sectors, lengths and names that were not synced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,11 +74,7 @@ impl Cut {
     pub fn new(style: CutStyle, mut unsynced: Vec<Vec<Stamp>>, mut rng: Rng) -> Self {
         unsynced.retain(|stamps| !stamps.is_empty());
         let victim = rng.choice(unsynced).and_then(|stamps| rng.choice(stamps)).unwrap_or(0);
-        let garbage = (style != CutStyle::KeepAll && rng.bool()).then(|| {
-            let mut page = [0; PAGE];
-            rng.fill(&mut page);
-            Arc::new(page)
-        });
+        let garbage = (style != CutStyle::KeepAll && rng.bool()).then(|| noise(&mut rng));
         Self { style, victim, kept_percent: rng.u8(10..=90), garbage, rng }
     }
 
@@ -104,6 +100,12 @@ impl Cut {
         self.garbage.clone()
     }
 
+    /// What a physical sector holds that was being written when the power failed, and whether it
+    /// can be read at all.
+    pub fn spoil(&mut self) -> (Page, bool) {
+        (self.rng.bool().then(|| noise(&mut self.rng)), self.rng.u8(..3) > 0)
+    }
+
     pub fn length_between(&mut self, old: u64, new: u64) -> u64 {
         self.rng.u64(old.min(new)..=old.max(new))
     }
@@ -117,4 +119,10 @@ impl Cut {
             _ => old.iter().zip(new).map(|(&a, &b)| if self.rng.bool() { a } else { b }).collect(),
         }
     }
+}
+
+fn noise(rng: &mut Rng) -> Arc<[u8; PAGE]> {
+    let mut page = [0; PAGE];
+    rng.fill(&mut page);
+    Arc::new(page)
 }

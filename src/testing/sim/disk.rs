@@ -6,13 +6,13 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
+use super::errno;
 use fastrand::Rng;
-use rustix::io::Errno;
 
-use super::content::Content;
+use super::content::{Content, pages};
 use super::cut::{Clock, Cut, CutStyle};
 use super::names::{Change, FileId, Name, Names, Node};
-use crate::fs::SECTOR;
+use super::{LEAST_SECTOR, PAGE};
 
 const MAX_FILE_BYTES: u64 = 1 << 44;
 pub const WHOLE_FILE: Range<u64> = 0..u64::MAX;
@@ -22,13 +22,13 @@ struct Inode {
     content: Arc<Content>,
     /// Its name, or the last that it had.
     name: Name,
-    linked: bool,
+    links: usize,
     handles: usize,
 }
 
 impl Inode {
     fn takes_space(&self) -> bool {
-        self.linked || self.handles > 0
+        self.links + self.handles > 0
     }
 }
 
@@ -40,6 +40,10 @@ pub struct Disk {
     pub inode_limit: Option<usize>,
     pub grants_direct_io: bool,
     pub grants_allocate: bool,
+    pub spoils_sectors: bool,
+    pub separates_directories: bool,
+    /// What copies that share the files' blocks hold on to.
+    copied_bytes: u64,
     names: Arc<Names>,
     /// Every file that has a name or a handle, or that a power cut could bring back.
     inodes: BTreeMap<FileId, Inode>,
@@ -49,11 +53,14 @@ pub struct Disk {
 impl Disk {
     pub fn new() -> Self {
         Self {
-            sector: SECTOR,
+            sector: LEAST_SECTOR,
             capacity: None,
             inode_limit: None,
             grants_direct_io: true,
             grants_allocate: true,
+            spoils_sectors: true,
+            separates_directories: false,
+            copied_bytes: 0,
             names: Arc::default(),
             inodes: BTreeMap::new(),
             clock: Clock::default(),
@@ -82,7 +89,33 @@ impl Disk {
 
     pub fn used_bytes(&self) -> u64 {
         let files = self.inodes.values().filter(|inode| inode.takes_space());
-        files.map(|inode| inode.content.len().next_multiple_of(self.sector as u64)).sum()
+        let own = |content: &Content| {
+            let shared = (content.shared.len() * PAGE) as u64;
+            content.len().next_multiple_of(self.sector as u64).saturating_sub(shared)
+        };
+        self.copied_bytes + files.map(|inode| own(&inode.content)).sum::<u64>()
+    }
+
+    pub fn free_bytes(&self) -> u64 {
+        self.capacity.map_or(u64::MAX, |capacity| capacity.saturating_sub(self.used_bytes()))
+    }
+
+    pub fn share_blocks(&mut self) {
+        self.copied_bytes = self.used_bytes();
+        for inode in self.inodes.values_mut() {
+            let content = Arc::make_mut(&mut inode.content);
+            content.shared = (0..content.len()).step_by(PAGE).collect();
+        }
+    }
+
+    /// Fails unless there is space to give the file blocks of its own in `range`.
+    pub fn check_unsharing(&self, id: FileId, range: Range<u64>) -> io::Result<()> {
+        let needed = (self.content(id).shared.range(pages(range)).count() * PAGE) as u64;
+        if needed > 0 && needed > self.free_bytes() {
+            Err(errno::StorageFull.into())
+        } else {
+            Ok(())
+        }
     }
 
     pub fn used_inodes(&self) -> usize {
@@ -98,17 +131,17 @@ impl Disk {
     /// Fails unless a file or directory can be created under this name.
     pub fn check_creation(&self, name: &Path) -> io::Result<()> {
         if self.names.find(name)?.is_some() {
-            return Err(Errno::EXIST.into());
+            return Err(errno::AlreadyExists.into());
         }
         match self.inode_limit {
-            Some(limit) if self.used_inodes() >= limit => Err(Errno::NOSPC.into()),
+            Some(limit) if self.used_inodes() >= limit => Err(errno::StorageFull.into()),
             _ => Ok(()),
         }
     }
 
     pub fn add_file(&mut self, name: &Name) -> FileId {
         let id = self.clock.tick();
-        let inode = Inode { content: Arc::default(), name: name.clone(), linked: true, handles: 0 };
+        let inode = Inode { content: Arc::default(), name: name.clone(), links: 1, handles: 0 };
         self.inodes.insert(id, inode);
         self.change_name(Node::File(id), None, Some(name));
         id
@@ -121,9 +154,9 @@ impl Disk {
     pub fn rename(&mut self, from: &Name, to: &Name) -> io::Result<()> {
         let id = self.names.file(from)?;
         match self.names.find(to)? {
-            Some(Node::Dir) => return Err(Errno::ISDIR.into()),
+            Some(Node::Dir) => return Err(errno::IsADirectory.into()),
             Some(Node::File(replaced)) if replaced == id => return Ok(()),
-            Some(Node::File(replaced)) => self.inode(replaced).linked = false,
+            Some(Node::File(replaced)) => self.inode(replaced).links -= 1,
             None => {}
         }
         self.inode(id).name = to.clone();
@@ -131,9 +164,31 @@ impl Disk {
         Ok(())
     }
 
+    pub fn link(&mut self, from: &Name, to: &Name) -> io::Result<()> {
+        let id = self.names.file(from)?;
+        if self.names.find(to)?.is_some() {
+            return Err(errno::AlreadyExists.into());
+        }
+        self.inode(id).links += 1;
+        self.change_name(Node::File(id), None, Some(to));
+        Ok(())
+    }
+
+    /// Gives every name that is or was under `dir` the one that `moved` returns, or removes it.
+    pub fn move_tree(&mut self, dir: &Path, moved: impl Fn(&Name) -> Option<Name>) {
+        let gone = self.names.files().filter(|(name, _)| moved(name).is_none());
+        for id in Vec::from_iter(gone.map(|(_, id)| id)) {
+            self.inode(id).links -= 1;
+        }
+        for inode in self.inodes.values_mut() {
+            inode.name = moved(&inode.name).unwrap_or(inode.name.clone());
+        }
+        Arc::make_mut(&mut self.names).move_tree(dir, moved);
+    }
+
     pub fn remove(&mut self, name: &Name) -> io::Result<()> {
         let id = self.names.file(name)?;
-        self.inode(id).linked = false;
+        self.inode(id).links -= 1;
         self.change_name(Node::File(id), Some(name), None);
         Ok(())
     }
@@ -157,7 +212,7 @@ impl Disk {
 
     /// Returns the whole sectors that the write touched. Free space is the caller's concern.
     pub fn write(&mut self, id: FileId, buf: &[u8], offset: u64) -> io::Result<Range<u64>> {
-        let sector = self.sector;
+        let sector = (self.sector, self.spoils_sectors);
         let end = offset.saturating_add(buf.len() as u64);
         self.edit(id, end, |content, clock| content.write(buf, offset, sector, clock))
     }
@@ -173,9 +228,9 @@ impl Disk {
         edit: impl FnOnce(&mut Content, &mut Clock) -> T,
     ) -> io::Result<T> {
         if end > MAX_FILE_BYTES {
-            return Err(Errno::FBIG.into());
+            return Err(errno::FileTooLarge.into());
         }
-        let inode = self.inodes.get_mut(&id).ok_or(Errno::BADF)?;
+        let inode = self.inodes.get_mut(&id).ok_or(errno::PermissionDenied)?;
         Ok(edit(Arc::make_mut(&mut inode.content), &mut self.clock))
     }
 
@@ -206,7 +261,8 @@ impl Disk {
         }
         let old = std::mem::take(&mut self.inodes);
         for (name, id) in self.names.files() {
-            self.inodes.insert(id, Inode { name: name.clone(), linked: true, ..old[&id].clone() });
+            let unlinked = || Inode { name: name.clone(), links: 0, ..old[&id].clone() };
+            self.inodes.entry(id).or_insert_with(unlinked).links += 1;
         }
         self.settle_files(&mut cut);
     }

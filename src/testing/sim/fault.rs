@@ -3,15 +3,15 @@
 use std::io;
 use std::path::Path;
 
-use rustix::io::Errno;
+use super::errno;
 
-/// A kind of call, named for its method of `FileSystem` or `File`.
+/// A kind of call, named for its method of `Directory` or `File`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Op {
     /// Creating a file.
     Create,
-    /// Opening a file.
+    /// Opening a file or a directory.
     Open,
     /// Renaming a file.
     Rename,
@@ -37,12 +37,23 @@ pub enum Op {
     Truncate,
     /// Reserving a file's blocks.
     Allocate,
+    /// Describing a name, or asking for the free space.
+    Metadata,
+    /// Giving a file a second name.
+    Link,
+    /// Giving a file blocks of its own.
+    Unshare,
 }
 
 impl Op {
     /// Whether the call can change what is on the disk or in its cache.
     pub fn mutates(self) -> bool {
-        !matches!(self, Self::Open | Self::List | Self::Lock | Self::Read | Self::Size)
+        use Op::*;
+        !matches!(self, Open | List | Lock | Read | Size | Metadata)
+    }
+
+    pub(super) fn needs_descriptor(self) -> bool {
+        matches!(self, Op::Create | Op::CreateDir | Op::Open | Op::List | Op::Lock)
     }
 }
 
@@ -59,15 +70,20 @@ pub enum Failure {
     /// `EIO`, and the unsynced sectors go back to what the disk holds. Strikes file syncs.
     SyncLosesPages,
     /// `EIO`, and the unsynced sectors stay in the cache as if clean, as on Linux. Reads through
-    /// the cache see them until the power is cut, but no sync writes them unless they are written
-    /// again. Strikes file syncs.
+    /// the cache see them until the file is opened in a mode that drops them, but no sync writes
+    /// them unless they are written again. Strikes file syncs.
     SyncKeepsPagesClean,
+    /// `ENOMEM`. Strikes any call. A sync also loses its sectors, and any other call has no effect.
+    OutOfMemory,
+    /// `EMFILE`, and the call has no effect. Strikes the calls that need a descriptor.
+    NoDescriptors,
 }
 
 impl Failure {
     fn strikes(self, op: Op) -> bool {
         match self {
-            Self::Io => true,
+            Self::Io | Self::OutOfMemory => true,
+            Self::NoDescriptors => op.needs_descriptor(),
             Self::NoSpace => op.mutates(),
             Self::ShortWrite => op == Op::Write,
             Self::SyncLosesPages | Self::SyncKeepsPagesClean => op == Op::Sync,
@@ -75,7 +91,12 @@ impl Failure {
     }
 
     pub(super) fn error(self) -> io::Error {
-        if self == Self::NoSpace { Errno::NOSPC.into() } else { Errno::IO.into() }
+        match self {
+            Self::NoSpace => errno::StorageFull.into(),
+            Self::OutOfMemory => errno::OutOfMemory.into(),
+            Self::NoDescriptors => errno::no_descriptors(),
+            _ => errno::device_failed(),
+        }
     }
 }
 

@@ -4,8 +4,9 @@ use std::io;
 use std::ops::Range;
 use std::sync::MutexGuard;
 
-use rustix::io::Errno;
+use super::errno;
 
+use super::content::pages;
 use super::disk::WHOLE_FILE;
 use super::fault::{Failure, Op};
 use super::machine::{Machine, Mishap};
@@ -29,6 +30,9 @@ impl SimFile {
         stats.open_handles += 1;
         stats.peak_open_handles = stats.peak_open_handles.max(stats.open_handles);
         let direct = disk.grants_direct_io && mode != Mode::Read;
+        if mode != Mode::Read && disk.content(id).has_stale_pages() {
+            disk.content_mut(id).drop_stale_pages();
+        }
         Self { process, id, mode, direct, sector: disk.sector }
     }
 
@@ -50,7 +54,7 @@ impl SimFile {
     fn check_writable(&self) -> io::Result<()> {
         match self.mode {
             Mode::Write | Mode::WriteDurable => Ok(()),
-            Mode::Read | Mode::ReadDirect => Err(Errno::BADF.into()),
+            Mode::Read | Mode::ReadDirect => Err(errno::PermissionDenied.into()),
         }
     }
 
@@ -72,6 +76,7 @@ impl SimFile {
         let (mut machine, outcome) = self.attempt(Op::Write)?;
         self.check_writable()?;
         self.check_alignment(buf, offset)?;
+        machine.disk.check_unsharing(self.id, offset..offset.saturating_add(buf.len() as u64))?;
         let wanted = match outcome {
             Ok(()) => buf.len(),
             Err(Mishap::Crash) if machine.rng.bool() => 0,
@@ -86,7 +91,7 @@ impl SimFile {
         let sectors = machine.disk.write(self.id, &buf[..len as usize], offset)?;
         machine.stats.bytes_written += len;
         outcome?;
-        if len < buf.len() as u64 { Err(Errno::NOSPC.into()) } else { Ok(sectors) }
+        if len < buf.len() as u64 { Err(errno::StorageFull.into()) } else { Ok(sectors) }
     }
 
     fn sync_sectors(&self, sectors: Range<u64>) -> io::Result<()> {
@@ -94,7 +99,9 @@ impl SimFile {
         let content = machine.disk.content_mut(self.id);
         match outcome {
             Ok(()) => content.sync(&sectors),
-            Err(Mishap::Fault(Failure::SyncLosesPages)) => content.abandon(&sectors, false),
+            Err(Mishap::Fault(Failure::SyncLosesPages | Failure::OutOfMemory)) => {
+                content.abandon(&sectors, false);
+            }
             Err(Mishap::Fault(Failure::SyncKeepsPagesClean)) => content.abandon(&sectors, true),
             Err(_) => {}
         }
@@ -106,7 +113,7 @@ impl SimFile {
     fn resize(&self, machine: &mut Machine, len: u64) -> io::Result<()> {
         self.check_writable()?;
         if machine.disk.room(self.id).is_some_and(|room| len > room) {
-            return Err(Errno::NOSPC.into());
+            return Err(errno::StorageFull.into());
         }
         machine.disk.set_len(self.id, len)
     }
@@ -116,7 +123,12 @@ impl File for SimFile {
     fn read_at(&self, buf: &mut [u8], offset: u64) -> io::Result<usize> {
         let mut machine = self.begin(Op::Read)?;
         self.check_alignment(buf, offset)?;
-        let read = machine.disk.content(self.id).read(buf, offset, self.direct);
+        let content = machine.disk.content(self.id);
+        let wanted = pages(offset..offset.saturating_add(buf.len() as u64));
+        if content.unreadable.range(wanted).next().is_some() {
+            return Err(errno::device_failed());
+        }
+        let read = content.read(buf, offset, self.direct);
         machine.stats.bytes_read += read as u64;
         Ok(read)
     }
@@ -147,8 +159,19 @@ impl File for SimFile {
         self.resize(&mut machine, len)
     }
 
-    fn sector(&self) -> usize {
-        self.sector
+    fn unshare(&self, range: Range<u64>) -> io::Result<()> {
+        let machine = self.process.machine()?;
+        if machine.disk.free_bytes() < range.end.saturating_sub(range.start) {
+            // As XFS does, whether or not anything is shared.
+            return Err(errno::StorageFull.into());
+        } else if machine.disk.content(self.id).shared.is_empty() {
+            // No operation at all, and so no point for a crash.
+            return Ok(());
+        }
+        drop(machine);
+        let disk = &mut self.begin(Op::Unshare)?.disk;
+        disk.content_mut(self.id).shared.retain(|page| !pages(range.clone()).contains(page));
+        Ok(())
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::fs::PAGE;
+use super::PAGE;
 
 /// `None` is a page of zeros.
 pub type Page = Option<Arc<[u8; PAGE]>>;

@@ -30,7 +30,7 @@ pub struct SimStats {
     pub bytes_read: u64,
     /// Bytes written, synced or not.
     pub bytes_written: u64,
-    /// Files open now. Directory locks do not count.
+    /// Files open now. Directories do not count.
     pub open_handles: usize,
     /// The most files that were open at once.
     pub peak_open_handles: usize,
@@ -52,6 +52,12 @@ impl From<Mishap> for io::Error {
     }
 }
 
+pub struct OpenDir {
+    /// Where the directory is now, unless it has been removed.
+    pub name: Option<Name>,
+    pub lock: Option<Access>,
+}
+
 pub struct Machine {
     pub disk: Disk,
     pub rng: Rng,
@@ -62,8 +68,9 @@ pub struct Machine {
     pub crashed: bool,
     pub crash_at: Option<u64>,
     pub faults: Vec<Fault>,
-    /// How each locked directory is held, and by how many.
-    pub locks: BTreeMap<Name, (Access, usize)>,
+    pub descriptor_limit: Option<usize>,
+    pub refuses_threads: bool,
+    pub open_dirs: BTreeMap<u64, OpenDir>,
 }
 
 impl Machine {
@@ -76,9 +83,17 @@ impl Machine {
         self.crashed = false;
         self.crash_at = None;
         self.faults.clear();
-        self.locks.clear();
+        (self.descriptor_limit, self.refuses_threads) = (None, false);
+        self.open_dirs.clear();
         self.disk.close_all();
         self.stats.open_handles = 0;
+    }
+
+    /// Notes a handle on a directory, and gives its key.
+    pub fn hold(&mut self, dir: Name, lock: Option<Access>) -> u64 {
+        let key = self.open_dirs.keys().next_back().map_or(0, |last| last + 1);
+        self.open_dirs.insert(key, OpenDir { name: Some(dir), lock });
+        key
     }
 
     /// Counts a call of the living process, and decides whether it runs to its end.
@@ -90,6 +105,10 @@ impl Machine {
         }
         if self.crashed {
             return Err(Mishap::Crash);
+        }
+        let open = self.stats.open_handles;
+        if op.needs_descriptor() && self.descriptor_limit.is_some_and(|limit| open >= limit) {
+            return Err(Mishap::Fault(Failure::NoDescriptors));
         }
         fault::strike(&mut self.faults, op, paths).map(Mishap::Fault).map_or(Ok(()), Err)
     }
@@ -109,7 +128,9 @@ impl SharedMachine {
             crashed: false,
             crash_at: None,
             faults: Vec::new(),
-            locks: BTreeMap::new(),
+            descriptor_limit: None,
+            refuses_threads: false,
+            open_dirs: BTreeMap::new(),
         })))
     }
 

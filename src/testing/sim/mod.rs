@@ -2,7 +2,9 @@
 
 mod content;
 mod cut;
+mod directory;
 mod disk;
+mod errno;
 mod fault;
 mod file;
 mod image;
@@ -24,9 +26,13 @@ pub use fault::{Failure, Fault, Op};
 pub use machine::SimStats;
 pub use process::SimProcess;
 
-use crate::fs::{PAGE, SECTOR};
 use disk::Disk;
 use machine::{Hook, SharedMachine};
+
+/// A page of the cache, and a physical sector of the device.
+const PAGE: usize = crate::fs::SECTOR;
+/// The smallest sector that a device may pretend to have.
+const LEAST_SECTOR: usize = 512;
 
 /// A disk in memory that can lose power, fail and fill up, as a seed decides.
 ///
@@ -42,11 +48,11 @@ use machine::{Hook, SharedMachine};
 /// use raft_disk::testing::SimFileSystem;
 ///
 /// fn replace(fs: &dyn FileSystem, bytes: &[u8]) -> io::Result<()> {
-///     let draft = Path::new("/vote.new");
-///     fs.create(draft)?;
-///     fs.open(draft, Mode::WriteDurable)?.write_at(bytes, 0)?;
-///     fs.rename(draft, Path::new("/vote"))?;
-///     fs.sync_dir(Path::new("/"))
+///     let dir = fs.open_dir(Path::new("/"))?;
+///     dir.create("vote.new", None)?;
+///     dir.open("vote.new", Mode::WriteDurable)?.write_at(bytes, 0)?;
+///     dir.rename("vote.new", &*dir, "vote")?;
+///     dir.sync()
 /// }
 ///
 /// let disk = SimFileSystem::new(0);
@@ -75,6 +81,7 @@ use machine::{Hook, SharedMachine};
 /// | not yet synced | afterwards |
 /// |---|---|
 /// | a sector | its durable content, any version written since, or a mix of their bytes |
+/// | the 4 KiB around that sector | the same, or all of them zeros, garbage or unreadable |
 /// | a length | the old, a new one, or any between |
 /// | what an extension added | as a sector, with zeros or garbage for its durable content |
 /// | a creation, rename or removal | done or undone, whole; if done, so are the earlier changes to the same names |
@@ -86,8 +93,8 @@ use machine::{Hook, SharedMachine};
 ///
 /// # What is not simulated
 ///
-/// There are no links, permissions or holes: a file takes its length in whole sectors. Directories
-/// cannot be renamed. Relative paths start at `/`.
+/// There are no symbolic links, owners or holes: a file takes its length in whole sectors. Relative
+/// paths start at `/`.
 #[derive(Clone, Debug)]
 pub struct SimFileSystem {
     machine: SharedMachine,
@@ -214,9 +221,9 @@ impl SimFileSystem {
     /// Sets the unit that is written, lost or torn: a power of two from 512 to 4096. As if the
     /// files had been copied to another disk, their data becomes durable.
     pub fn set_sector_size(&self, bytes: usize) -> io::Result<()> {
-        if !bytes.is_power_of_two() || !(SECTOR..=PAGE).contains(&bytes) {
+        if !bytes.is_power_of_two() || !(LEAST_SECTOR..=PAGE).contains(&bytes) {
             let message =
-                format!("a sector is a power of two from {SECTOR} to {PAGE}, not {bytes}");
+                format!("a sector is a power of two from {LEAST_SECTOR} to {PAGE}, not {bytes}");
             return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
         }
         let mut machine = self.machine.lock();
@@ -236,6 +243,28 @@ impl SimFileSystem {
     /// Grants `File::allocate`, or refuses it as `Unsupported`.
     pub fn set_allocate(&self, granted: bool) {
         self.machine.lock().disk.grants_allocate = granted;
+    }
+
+    /// Says whether a power cut may spoil the whole 4 KiB around a sector that is being written. At
+    /// first it may.
+    pub fn set_spoiling(&self, spoils: bool) {
+        self.machine.lock().disk.spoils_sectors = spoils;
+    }
+
+    /// Makes renames and links from one directory to another fail, as they do between devices.
+    pub fn separate_directories(&self) {
+        self.machine.lock().disk.separates_directories = true;
+    }
+
+    /// Limits the files that the current process may have open, or lifts the limit. At the limit,
+    /// a call that needs a descriptor fails with `EMFILE`.
+    pub fn set_descriptor_limit(&self, files: Option<usize>) {
+        self.machine.lock().descriptor_limit = files;
+    }
+
+    /// Grants or refuses new threads to the current process.
+    pub fn set_threads(&self, granted: bool) {
+        self.machine.lock().refuses_threads = !granted;
     }
 
     /// The bytes that files take. A removed file counts until its last handle closes.

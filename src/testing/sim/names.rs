@@ -1,6 +1,6 @@
 //! The directory tree: what is durable, what is cached, and the changes between the two.
 //!
-//! Directories are never renamed or removed, so a whole path identifies a name for good.
+//! A whole path identifies a name. Only the test moves a directory, and then all its paths change.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
@@ -9,7 +9,7 @@ use std::ops::Bound;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
-use rustix::io::Errno;
+use super::errno;
 
 use super::cut::{Cut, Fate, Stamp};
 
@@ -83,24 +83,24 @@ impl Names {
         if let Some(node) = self.current.get(name) {
             return Ok(Some(*node));
         }
-        self.dir(name.parent().ok_or(Errno::NOENT)?).map(|()| None)
+        self.dir(name.parent().ok_or(errno::NotFound)?).map(|()| None)
     }
 
     pub fn node(&self, name: &Path) -> io::Result<Node> {
-        Ok(self.find(name)?.ok_or(Errno::NOENT)?)
+        Ok(self.find(name)?.ok_or(errno::NotFound)?)
     }
 
     pub fn dir(&self, name: &Path) -> io::Result<()> {
         match self.node(name)? {
             Node::Dir => Ok(()),
-            Node::File(_) => Err(Errno::NOTDIR.into()),
+            Node::File(_) => Err(errno::NotADirectory.into()),
         }
     }
 
     pub fn file(&self, name: &Path) -> io::Result<FileId> {
         match self.node(name)? {
             Node::File(id) => Ok(id),
-            Node::Dir => Err(Errno::ISDIR.into()),
+            Node::Dir => Err(errno::IsADirectory.into()),
         }
     }
 
@@ -146,6 +146,16 @@ impl Names {
     /// Makes one name durable as it stands, with the directories that lead to it.
     pub fn sync_name(&mut self, name: &Path) {
         self.persist(None, |change| change.names().any(|changed| name.starts_with(changed)));
+    }
+
+    pub fn move_tree(&mut self, dir: &Path, moved: impl Fn(&Name) -> Option<Name>) {
+        self.sync_name(dir);
+        for tree in [&mut self.durable, &mut self.current] {
+            *tree = tree.iter().filter_map(|(name, node)| Some((moved(name)?, *node))).collect();
+        }
+        for Change { from, to, .. } in &mut self.changes {
+            (*from, *to) = (from.as_ref().and_then(&moved), to.as_ref().and_then(&moved));
+        }
     }
 
     pub fn power_cut(&mut self, cut: &mut Cut) {

@@ -4,9 +4,10 @@ use std::ffi::OsString;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::SimFileSystem;
+use super::content::pages;
 use super::disk::{Disk, WHOLE_FILE};
-use super::names::{FileId, name};
+use super::names::{FileId, Name, name};
+use super::{SimFileSystem, errno};
 
 /// Access from outside. These calls are not counted, meet no fault, hook or limit, and work whether
 /// or not a process is alive. What they change is durable at once.
@@ -81,6 +82,45 @@ impl SimFileSystem {
         disk.remove(&name)?;
         disk.sync_name(&name);
         Ok(())
+    }
+
+    /// Makes every read of the 4 KiB around `offset` fail with `EIO`, until they are written whole.
+    pub fn make_unreadable(&self, path: impl AsRef<Path>, offset: u64) -> io::Result<()> {
+        self.with_file(path.as_ref(), |disk, id| {
+            disk.content_mut(id).unreadable.insert(pages(offset..offset).start);
+            Ok(())
+        })
+    }
+
+    /// Renames a directory. Handles that are open on it, or on its files, stay with it.
+    pub fn rename_dir(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> io::Result<()> {
+        let to = name(to.as_ref());
+        if self.machine.lock().disk.names().find(&to)?.is_some() {
+            return Err(errno::AlreadyExists.into());
+        }
+        self.move_tree(from.as_ref(), |rest| Some(name(&to.join(rest))))
+    }
+
+    /// Removes a directory with all that is in it. Files that are open keep working.
+    pub fn remove_dir_all(&self, path: impl AsRef<Path>) -> io::Result<()> {
+        self.move_tree(path.as_ref(), |_| None)
+    }
+
+    fn move_tree(&self, dir: &Path, place: impl Fn(&Path) -> Option<Name>) -> io::Result<()> {
+        let (machine, dir) = (&mut *self.machine.lock(), name(dir));
+        machine.disk.names().dir(&dir)?;
+        let moved = |name: &Name| name.strip_prefix(&dir).map_or(Some(name.clone()), &place);
+        machine.disk.move_tree(&dir, moved);
+        for open in machine.open_dirs.values_mut() {
+            open.name = open.name.as_ref().and_then(moved);
+        }
+        Ok(())
+    }
+
+    /// Has every file share its blocks with a copy that stays, as after `cp -a` on XFS. Overwriting
+    /// then needs free space, and removing a file frees none.
+    pub fn share_blocks(&self) {
+        self.machine.lock().disk.share_blocks();
     }
 
     fn with_file<T>(

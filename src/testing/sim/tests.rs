@@ -3,22 +3,27 @@ use std::io::ErrorKind;
 use std::sync::Mutex;
 
 use super::*;
-use crate::fs::{Access, File, FileSystem, Mode};
+use crate::fs::{Access, Directory, File, FileSystem, Mode};
 
 fn p(path: &str) -> &Path {
     Path::new(path)
+}
+
+fn dir(sim: &SimFileSystem, path: &str) -> Box<dyn Directory> {
+    sim.process().open_dir(p(path)).unwrap()
 }
 
 fn kind<T: std::fmt::Debug>(result: io::Result<T>) -> ErrorKind {
     result.unwrap_err().kind()
 }
 
-/// A disk without direct I/O, and a handle on its durable file `/f`.
+/// A disk that has no direct I/O and spoils no sector, and a handle on its durable file `/f`.
 fn with_file(bytes: &[u8], mode: Mode) -> (SimFileSystem, Box<dyn File>) {
     let sim = SimFileSystem::new(1);
     sim.set_direct_io(false);
+    sim.set_spoiling(false);
     sim.put("/f", bytes).unwrap();
-    let file = sim.process().open(p("/f"), mode).unwrap();
+    let file = dir(&sim, "/").open("f", mode).unwrap();
     (sim, file)
 }
 
@@ -83,7 +88,7 @@ fn random_work_matches_a_plain_vector_and_survives_once_synced() {
     for seed in 0..300 {
         let mut rng = Rng::with_seed(seed);
         let (sim, file) = with_file(&[], Mode::Write);
-        let durable = sim.process().open(p("/f"), Mode::WriteDurable).unwrap();
+        let durable = dir(&sim, "/").open("f", Mode::WriteDurable).unwrap();
         let mut model = Vec::new();
         for _ in 0..30 {
             let (at, fill) = (rng.usize(..10_000), rng.u8(..3));
@@ -119,7 +124,7 @@ fn random_work_matches_a_plain_vector_and_survives_once_synced() {
 #[test]
 fn a_durable_write_syncs_only_its_own_sectors_in_a_second_step() {
     let (sim, file) = with_file(&[0; 1024], Mode::WriteDurable);
-    sim.process().open(p("/f"), Mode::Write).unwrap().write_at(&[1], 0).unwrap();
+    dir(&sim, "/").open("f", Mode::Write).unwrap().write_at(&[1], 0).unwrap();
     file.write_at(&[2], 512).unwrap();
     sim.crash_after(1);
     assert!(file.write_at(&[3], 1023).is_err() && sim.has_crashed());
@@ -130,52 +135,52 @@ fn a_durable_write_syncs_only_its_own_sectors_in_a_second_step() {
 #[test]
 fn data_and_names_are_synced_apart() {
     let (sim, _) = with_file(b"", Mode::Read);
-    let fs = sim.process();
-    fs.create(p("/a")).unwrap();
-    fs.open(p("/a"), Mode::WriteDurable).unwrap().write_at(b"A", 0).unwrap();
-    fs.remove(p("/f")).unwrap();
+    let fs = dir(&sim, "/");
+    fs.create("a", None).unwrap();
+    fs.open("a", Mode::WriteDurable).unwrap().write_at(b"A", 0).unwrap();
+    fs.remove("f").unwrap();
     assert_trees(&sim, ["", "/a=A", "/f=", "/a=A /f="]);
-    fs.open(p("/a"), Mode::Write).unwrap().write_at(b"B", 0).unwrap();
-    fs.sync_dir(p("/")).unwrap();
+    fs.open("a", Mode::Write).unwrap().write_at(b"B", 0).unwrap();
+    fs.sync().unwrap();
     assert_trees(&sim, ["/a=A", "/a=B"]);
 }
 
 #[test]
 fn a_rename_is_atomic_even_into_a_new_directory_with_its_old_name_reused() {
     let (sim, _) = with_file(b"F", Mode::Read);
-    let fs = sim.process();
-    fs.create_dir(p("/d")).unwrap();
-    fs.rename(p("/f"), p("/d/g")).unwrap();
-    fs.create(p("/f")).unwrap();
+    let fs = dir(&sim, "/");
+    fs.create_dir(p("d"), None).unwrap();
+    fs.rename("f", &*dir(&sim, "/d"), "g").unwrap();
+    fs.create("f", None).unwrap();
     assert_trees(&sim, ["/f=F", "/d/g=F", "/d/g=F /f="]);
 }
 
 #[test]
 fn an_unsynced_directory_takes_its_synced_files_with_it() {
     let sim = SimFileSystem::new(0);
-    let fs = sim.process();
-    fs.create_dir(p("/d")).unwrap();
-    fs.create(p("/d/f")).unwrap();
-    fs.sync_dir(p("/d")).unwrap();
+    let fs = dir(&sim, "/");
+    fs.create_dir(p("d"), None).unwrap();
+    fs.create("d/f", None).unwrap();
+    dir(&sim, "/d").sync().unwrap();
     assert_trees(&sim, ["", "/d/f="]);
 }
 
 #[test]
 fn a_killed_process_touches_nothing_and_leaves_its_cache() {
     let (sim, file) = with_file(b"old", Mode::Write);
-    let old = sim.process();
-    let old_lock = old.lock(p("/"), Access::Exclusive).unwrap();
-    assert_eq!(kind(old.lock(p("/"), Access::Shared)), ErrorKind::WouldBlock);
+    let old = dir(&sim, "/");
+    let old_lock = old.lock(Access::Exclusive).unwrap();
+    assert_eq!(kind(old.lock(Access::Shared)), ErrorKind::WouldBlock);
     file.write_at(b"new", 0).unwrap();
     sim.kill();
-    assert!(file.sync().is_err() && file.size().is_err() && old.remove(p("/f")).is_err());
+    assert!(file.sync().is_err() && file.size().is_err() && old.remove("f").is_err());
 
-    let new = sim.process();
-    let locks = [(); 2].map(|()| new.lock(p("/"), Access::Shared).unwrap());
+    let new = dir(&sim, "/");
+    let locks = [(); 2].map(|()| new.lock(Access::Shared).unwrap());
     drop((file, old_lock));
-    assert_eq!(kind(new.lock(p("/"), Access::Exclusive)), ErrorKind::WouldBlock);
+    assert_eq!(kind(new.lock(Access::Exclusive)), ErrorKind::WouldBlock);
     drop(locks);
-    new.lock(p("/"), Access::Exclusive).unwrap();
+    new.lock(Access::Exclusive).unwrap();
     assert_eq!((sim.stats().open_handles, sim.stats().peak_open_handles), (0, 1));
     assert_eq!(sim.read("/f").unwrap(), b"new");
     sim.power_cut_with(CutStyle::LoseAll);
@@ -196,7 +201,7 @@ fn a_failed_sync_loses_its_pages_or_leaves_them_clean() {
         assert_eq!(contents(&sim), [on_disk.clone()].into());
 
         sim.set_direct_io(true);
-        let direct = sim.process().open(p("/f"), Mode::ReadDirect).unwrap();
+        let direct = dir(&sim, "/").open("f", Mode::ReadDirect).unwrap();
         let mut memory = vec![0; 2 * PAGE];
         let start = memory.as_ptr().align_offset(PAGE);
         let buf = &mut memory[start..];
@@ -221,9 +226,10 @@ fn a_stale_sector_that_is_replaced_whole_never_reaches_the_disk() {
 #[test]
 fn a_fault_strikes_its_call_once() {
     let (sim, file) = with_file(b"", Mode::Write);
-    let fs = sim.process();
+    let fs = dir(&sim, "/");
     sim.inject(Fault::new(Failure::NoSpace).on(Op::Create).path("x").skip(1));
-    let created = ["/x1", "/y", "/x2", "/x2"].map(|path| fs.create(p(path)).map_err(|e| e.kind()));
+    let created =
+        ["/x1", "/y", "/x2", "/x2"].map(|path| fs.create(path, None).map_err(|e| e.kind()));
     assert_eq!(created, [Ok(()), Ok(()), Err(ErrorKind::StorageFull), Ok(())]);
 
     sim.inject(Fault::new(Failure::ShortWrite));
@@ -238,19 +244,19 @@ fn a_fault_strikes_its_call_once() {
 #[test]
 fn a_full_disk_takes_overwrites_and_frees_space_at_the_last_close() {
     let (sim, file) = with_file(&[1; 512], Mode::Write);
-    let fs = sim.process();
-    fs.create(p("/g")).unwrap();
-    let other = fs.open(p("/g"), Mode::Write).unwrap();
+    let fs = dir(&sim, "/");
+    fs.create("g", None).unwrap();
+    let other = fs.open("g", Mode::Write).unwrap();
     sim.set_capacity(Some(1024));
     sim.set_inode_limit(Some(2));
     assert_eq!(kind(file.write_at(&[2; 2048], 0)), ErrorKind::StorageFull);
     file.write_at(&[3; 1024], 0).unwrap();
-    fs.remove(p("/f")).unwrap();
+    fs.remove("f").unwrap();
     assert_eq!(kind(other.allocate(1)), ErrorKind::StorageFull);
-    assert_eq!(kind(fs.create(p("/h"))), ErrorKind::StorageFull);
+    assert_eq!(kind(fs.create("h", None)), ErrorKind::StorageFull);
     drop(file);
     other.allocate(1024).unwrap();
-    fs.create(p("/h")).unwrap();
+    fs.create("h", None).unwrap();
     sim.set_allocate(false);
     assert_eq!(kind(other.allocate(1024)), ErrorKind::Unsupported);
 }
@@ -258,22 +264,23 @@ fn a_full_disk_takes_overwrites_and_frees_space_at_the_last_close() {
 #[test]
 fn misuse_fails_as_on_a_real_system() {
     let (sim, file) = with_file(b"", Mode::Write);
-    let fs = sim.process();
-    assert_eq!(kind(fs.create(p("./f"))), ErrorKind::AlreadyExists);
-    assert_eq!(kind(fs.create_dir(p("/"))), ErrorKind::AlreadyExists);
-    assert_eq!(kind(fs.create(p("/d/f"))), ErrorKind::NotFound);
-    assert_eq!(kind(fs.list(p(""))), ErrorKind::NotFound);
-    assert_eq!(kind(fs.create(p("/f/a/b"))), ErrorKind::NotADirectory);
-    assert_eq!(kind(fs.remove(p("/"))), ErrorKind::IsADirectory);
+    let fs = dir(&sim, "/");
+    assert_eq!(kind(fs.create("./f", None)), ErrorKind::AlreadyExists);
+    assert_eq!(kind(fs.create_dir(p(""), None)), ErrorKind::AlreadyExists);
+    assert_eq!(kind(fs.create("d/f", None)), ErrorKind::NotFound);
+    assert_eq!(kind(sim.process().open_dir(p(""))), ErrorKind::NotFound);
+    assert_eq!(kind(fs.create("f/a/b", None)), ErrorKind::NotADirectory);
+    assert_eq!(kind(fs.remove("")), ErrorKind::IsADirectory);
     assert_eq!(kind(file.write_at(b"x", u64::MAX)), ErrorKind::FileTooLarge);
     assert_eq!(file.read_at(&mut [0], u64::MAX).unwrap(), 0);
-    assert!(fs.open(p("/f"), Mode::Read).unwrap().write_at(b"x", 0).is_err());
+    assert!(fs.open("f", Mode::Read).unwrap().write_at(b"x", 0).is_err());
     assert_eq!(kind(sim.set_sector_size(1000)), ErrorKind::InvalidInput);
 }
 
 #[test]
 fn a_hook_sees_each_call_and_may_kill_its_process() {
     let (sim, file) = with_file(b"", Mode::WriteDurable);
+    let fs = dir(&sim, "/");
     let seen = Arc::new(Mutex::new(Vec::new()));
     let (log, control) = (seen.clone(), sim.clone());
     sim.set_hook(move |op, path| {
@@ -282,9 +289,9 @@ fn a_hook_sees_each_call_and_may_kill_its_process() {
             control.kill();
         }
     });
-    sim.process().rename(p("/f"), p("/g")).unwrap();
+    fs.rename("f", &*fs, "g").unwrap();
     file.write_at(b"x", 0).unwrap();
-    assert!(sim.process().remove(p("/g")).is_err());
+    assert!(fs.remove("g").is_err());
     sim.clear_hook();
     assert_eq!(*seen.lock().unwrap(), ["Rename /f", "Write /g", "Sync /g", "Remove /g"]);
     assert_eq!(sim.list("/").unwrap(), ["g"]);
@@ -304,4 +311,55 @@ fn damage_is_durable_and_stays_in_its_fork() {
     assert_eq!(fork.list("/").unwrap(), ["a"]);
     assert_eq!(fork.process().random(), sim.fork(1).process().random());
     assert_ne!(sim.fork(1).process().random(), sim.process().random());
+}
+
+#[test]
+fn a_cut_may_spoil_the_whole_page_around_a_write_that_changes_nothing() {
+    let (sim, file) = with_file(&[1; 2 * PAGE], Mode::Write);
+    sim.set_spoiling(true);
+    file.write_at(&[1], 1000).unwrap();
+    let first_byte = |sim: &SimFileSystem| {
+        assert_eq!(sim.read("/f").unwrap()[PAGE..], [1; PAGE]);
+        let (file, mut byte) = (dir(sim, "/").open("f", Mode::Read).unwrap(), [0]);
+        file.read_at(&mut byte, 0).ok().map(|_| byte[0].min(2))
+    };
+    assert_eq!(outcomes(&sim, first_byte), [None, Some(0), Some(1), Some(2)].into());
+}
+
+#[test]
+fn an_unreadable_page_stays_so_until_it_is_written_whole() {
+    let (sim, file) = with_file(&[1; 2 * PAGE], Mode::WriteDurable);
+    sim.make_unreadable("/f", 100).unwrap();
+    file.write_at(&[2; 512], 0).unwrap();
+    assert!(file.read_at(&mut [0; 2], PAGE as u64 - 1).is_err());
+    file.read_at(&mut [0], PAGE as u64).unwrap();
+    file.write_at(&[2; PAGE], 0).unwrap();
+    file.read_at(&mut [0], 0).unwrap();
+}
+
+#[test]
+fn a_handle_and_its_lock_stay_with_a_directory_that_moves() {
+    let sim = SimFileSystem::new(0);
+    sim.create_dir_all("/a").unwrap();
+    let handle = dir(&sim, "/a");
+    let _lock = handle.lock(Access::Exclusive).unwrap();
+    sim.rename_dir("/a", "/b").unwrap();
+    sim.create_dir_all("/a").unwrap();
+    handle.create("f", None).unwrap();
+    assert_eq!(sim.files(), [p("/b/f")]);
+    assert!(dir(&sim, "/a").lock(Access::Shared).is_ok());
+    assert!(dir(&sim, "/b").lock(Access::Shared).is_err());
+    sim.remove_dir_all("/b").unwrap();
+    assert_eq!((kind(handle.create("g", None)), sim.used_inodes()), (ErrorKind::NotFound, 1));
+}
+
+#[test]
+fn shared_blocks_are_overwritten_only_with_space_to_spare() {
+    let (sim, file) = with_file(&[1; 2 * PAGE], Mode::Write);
+    sim.share_blocks();
+    sim.set_capacity(Some(3 * PAGE as u64));
+    assert_eq!(kind(file.unshare(0..2 * PAGE as u64)), ErrorKind::StorageFull);
+    file.unshare(0..1).unwrap();
+    file.write_at(b"x", 0).unwrap();
+    assert_eq!(kind(file.write_at(b"x", PAGE as u64)), ErrorKind::StorageFull);
 }

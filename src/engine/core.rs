@@ -1,0 +1,142 @@
+//! All that a write changes in memory, so that it changes at one moment and in the queue's order.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::garbage::Garbage;
+use crate::error::{Error, Result};
+use crate::format::block::Block;
+use crate::format::index::Run;
+use crate::format::record::{Change, Record};
+use crate::log::{CacheBudget, Group, GroupLog, Need, Queue, Tail};
+use crate::state::{ImageBound, SEGMENT_RECORDS};
+
+#[derive(Debug)]
+pub struct Core {
+    pub phase: Phase,
+    pub groups: BTreeMap<u64, Arc<Group>>,
+    pub queue: Queue,
+    pub tail: Tail,
+    pub cache: CacheBudget,
+    pub garbage: Garbage,
+    pub next_epoch: u64,
+    /// Over all groups: their metadata, and their share of the [`ImageBound`].
+    pub metadata_bytes: u64,
+    pub group_records: u64,
+    /// The state file has this length at least, and what is accepted fits into it.
+    pub state_len: u64,
+    /// The maintainer has been asked for room, and has not yet provided it.
+    pub room_requested: bool,
+    /// The last write that needed space was refused.
+    pub is_out_of_space: bool,
+    /// The waste that entries were last moved for, unless the application has written since.
+    pub waste_tackled: Option<i64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    /// Recovery has writes left to do, and found no space for them.
+    ReadOnly,
+    Running,
+    Closing,
+}
+
+/// What entries do to the log that they are written to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// They become its end.
+    Append,
+    /// They are in it already, in an older segment.
+    Move,
+}
+
+impl Core {
+    /// Fails if the store will never take another write.
+    pub fn check_open(&self) -> Result<()> {
+        self.queue.check()?;
+        if self.phase == Phase::Closing { Err(Error::Closed) } else { Ok(()) }
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.phase == Phase::Running && self.queue.check().is_ok()
+    }
+
+    /// The bound on the state file's image, with `more` bytes of records added.
+    pub fn image_bound(&self, more: u64) -> ImageBound {
+        ImageBound(self.group_records + self.tail.segment_count() * SEGMENT_RECORDS + more)
+    }
+
+    /// Applies and queues `changes`, and tells whether they dropped some segment's last entries.
+    pub fn record(&mut self, id: u64, log: &mut GroupLog, changes: Vec<Change>) -> bool {
+        let Some(first) = changes.first() else { return false };
+        let mut left = Vec::new();
+        if *first != Change::Create {
+            self.metadata_bytes -= log.state.metadata.len() as u64;
+            self.group_records -= log.state.image_bound(id);
+        }
+        for change in changes {
+            if let Change::Epoch(epoch) = change {
+                self.next_epoch = epoch + 1;
+            }
+            let dropped_through = match change {
+                Change::Compact { index, .. } => index,
+                Change::Epoch(_) | Change::Remove => log.last,
+                _ => 0,
+            };
+            let dropped =
+                log.spans.iter().take_while(|span| span.indexes.end <= dropped_through + 1);
+            left.extend(dropped.map(|span| span.segment.clone()));
+            // A record never overtakes its own group's entries, whose positions it may name.
+            let after =
+                self.queue.add_record(log.entries_ticket, Record::Group(id, change.clone()));
+            log.ticket = after;
+            log.apply(&change, |name| self.garbage.add(name, after));
+        }
+        if log.removed {
+            self.groups.remove(&id);
+        } else {
+            self.metadata_bytes += log.state.metadata.len() as u64;
+            self.group_records += log.state.image_bound(id);
+        }
+        left.iter().any(|segment| segment.live() == 0)
+    }
+
+    /// Copies `blocks` into the open frame, in the room that was made for them.
+    pub fn write_blocks(
+        &mut self,
+        group: &Arc<Group>,
+        log: &mut GroupLog,
+        blocks: Vec<Block>,
+        need: Need,
+        purpose: Purpose,
+    ) {
+        let (Some(first), Some(last)) = (blocks.first(), blocks.last()) else { return };
+        let segment = self.tail.active.as_ref().expect("room was made").segment.number;
+        let (ticket, frame) =
+            self.queue.frame(segment, need.bytes, |buf| self.tail.begin_frame(buf));
+        frame.buf.reserve(need.bytes as usize);
+        if purpose == Purpose::Append {
+            log.generation += u64::from(first.indexes.start <= log.last);
+            log.last = last.indexes.end - 1;
+        }
+        for block in blocks {
+            let stretch = block.stretch(group.id, log.state.epoch, log.last, log.state.commit);
+            let (start, segment) = (frame.buf.len(), &frame.to.segment);
+            block.put(&mut frame.buf, &stretch);
+            let len = frame.buf.len() - start;
+            let (run, fill) = segment.add_block(stretch, frame.offset + start as u64, len);
+            self.tail.fill = fill;
+            log.spans.put(segment, run, Run { stretch, bytes: len as u64 });
+            if purpose == Purpose::Append {
+                self.cache.add(group, &mut log.cache, ticket, block);
+            }
+        }
+        if purpose == Purpose::Move {
+            // Compaction may have taken some of them while they were on their way.
+            log.spans.remove(0..log.state.compacted + 1);
+            log.moved_ticket = ticket;
+        }
+        self.tail.end = frame.offset + frame.buf.len() as u64;
+        (log.ticket, log.entries_ticket, log.queued_commit) = (ticket, ticket, log.state.commit);
+    }
+}

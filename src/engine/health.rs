@@ -1,0 +1,127 @@
+//! Stopping, and all that the store can say about itself.
+
+use std::collections::BTreeSet;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use slog::{error, warn};
+
+use super::Engine;
+use crate::error::{Error, Result};
+use crate::log::Waiter;
+use crate::stats::{Health, Stats};
+
+#[derive(Debug, Default)]
+pub struct Failures {
+    /// The kinds of background work that failed when they were last tried.
+    failing: BTreeSet<&'static str>,
+    /// Those that are not tried again before the next tick.
+    resting: BTreeSet<&'static str>,
+    last: Option<String>,
+}
+
+impl Failures {
+    pub fn end_rest(&mut self) {
+        self.resting.clear();
+    }
+}
+
+impl Engine {
+    /// After a failed write nothing is known of the file, so nothing more is acknowledged.
+    pub(super) fn stop(&self, cause: Error) -> Error {
+        let stopped = self.refuse_writes(cause);
+        // The logger may be what has panicked.
+        _ = catch_unwind(AssertUnwindSafe(|| {
+            error!(self.options.logger, "the store has failed"; "error" => %stopped);
+        }));
+        stopped
+    }
+
+    pub(super) fn refuse_writes(&self, cause: Error) -> Error {
+        let mut core = self.core();
+        core.queue.fail(cause);
+        let (waiters, refusal) = (core.queue.take_waiters(), core.queue.check());
+        drop(core);
+        self.wake_all(waiters);
+        refusal.expect_err("it has just failed")
+    }
+
+    /// Runs `work`, and stops the store if it panics.
+    pub(super) fn guarded<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
+        catch_unwind(AssertUnwindSafe(work)).map_err(|panic| self.stop(Error::panicked(&*panic)))
+    }
+
+    /// A waker that panics does not keep the others waiting.
+    pub(super) fn wake_all(&self, waiters: Vec<Waiter>) {
+        waiters.into_iter().for_each(|waiter| _ = self.guarded(|| waiter.wake()));
+    }
+
+    /// Does one piece of background `work`, and tells whether there was any. After a failure that
+    /// kind rests until the next tick, and does not hold up the others.
+    pub(super) fn attempt(&self, kind: &'static str, work: impl FnOnce() -> Result<bool>) -> bool {
+        !self.failures.lock().resting.contains(kind) && self.note_outcome(kind, work())
+    }
+
+    pub(super) fn note_outcome(&self, kind: &'static str, outcome: Result<bool>) -> bool {
+        let mut failures = self.failures.lock();
+        match outcome {
+            Ok(worked) => {
+                failures.failing.remove(kind);
+                return worked;
+            }
+            Err(Error::Stopped { .. } | Error::Closed) => {}
+            Err(error) => {
+                failures.failing.insert(kind);
+                failures.resting.insert(kind);
+                failures.last = Some(error.to_string());
+                drop(failures);
+                self.dir.meters().background_failures.add(1);
+                warn!(self.options.logger, "background work failed"; "work" => kind, "error" => %error);
+            }
+        }
+        false
+    }
+
+    /// Notes an error that a write is about to be refused with.
+    pub(super) fn note_refusal(&self, error: &Error) {
+        self.core().is_out_of_space |= matches!(error, Error::NoSpace { .. });
+    }
+
+    /// Stops the store if what it writes can no longer be found under its name.
+    pub(super) fn check_in_place(&self) -> Result<()> {
+        let active = self.core().tail.active.clone();
+        let gone = match active {
+            _ if !self.state_file.lock().writable()?.is_in_place()? => self.dir.path().into(),
+            Some(open) if !open.file.is_in_place()? => open.file.path(),
+            _ => return Ok(()),
+        };
+        Err(self.stop(Error::Vanished { path: gone }))
+    }
+
+    pub fn stats(&self) -> Stats {
+        let (meters, usage, core) = (self.dir.meters(), self.dir.usage(), self.core());
+        let (mut live, mut written) = (0, 0);
+        for segment in core.tail.segments() {
+            (live, written) = (live + segment.live(), written + segment.written());
+        }
+        let (segments, is_out_of_space) = (core.tail.segment_count(), core.is_out_of_space);
+        let stopped = core.queue.check().err();
+        drop(core);
+        meters.segments.set(segments);
+        meters.disk_bytes.set(usage.disk_bytes());
+        meters.log_bytes.set(usage.log_bytes());
+        meters.live_bytes.set(live);
+        meters.reclaimable_bytes.set(written.saturating_sub(live));
+
+        let failures = self.failures.lock();
+        let health = match () {
+            () if stopped.is_some() => Health::Stopped,
+            () if meters.damaged_reads.read() > 0 => Health::Damaged,
+            () if is_out_of_space => Health::OutOfSpace,
+            () if !failures.failing.is_empty() => Health::Degraded,
+            () => Health::Healthy,
+        };
+        let last_failure = stopped.map(|error| error.to_string()).or(failures.last.clone());
+        drop(failures);
+        meters.read(health, last_failure)
+    }
+}

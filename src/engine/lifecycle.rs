@@ -1,0 +1,198 @@
+//! Starting and closing.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Weak};
+
+use slog::{info, warn};
+
+use super::Engine;
+use super::core::{Core, Phase};
+use super::garbage::Garbage;
+use super::worker::Worker;
+use crate::disk::Dir;
+use crate::error::{Error, Result};
+use crate::format::record::Record;
+use crate::fs::Lock;
+use crate::log::{CacheBudget, Queue};
+use crate::options::Options;
+use crate::recovery::{self, Plan, Recovered, RecoveryReport, Repairs, Survey};
+use crate::segment::SegmentReader;
+use crate::snapshot::{Slots, Throttle};
+use crate::state::{Copies, StateFile};
+use crate::sync::Mutex;
+
+#[derive(Debug)]
+pub enum StateSlot {
+    /// These writes come first, and have found no space so far.
+    Waiting(Repairs),
+    Writable(Box<StateFile>),
+    Closed,
+}
+
+impl StateSlot {
+    pub fn writable(&mut self) -> Result<&mut StateFile> {
+        if let StateSlot::Writable(file) = self { Ok(file) } else { Err(Error::Closed) }
+    }
+}
+
+#[derive(Debug)]
+pub enum Closing {
+    NotYet(Lock),
+    UnderWay,
+    Done { was_clean: bool },
+}
+
+impl Engine {
+    /// Recovers the store in `dir`, which `lock` holds. `is_new` says that it has just been created.
+    pub fn open(dir: Dir, lock: Lock, options: Options, is_new: bool) -> Result<Arc<Self>> {
+        let names = recovery::list_store(&dir)?;
+        let (copies, state) = Copies::read(&dir)?;
+        if let Some(reason) = state.quarantine {
+            return Err(Error::Quarantined { path: dir.path().into(), reason });
+        }
+        if let Some(expected) = options.identity.filter(|&it| Some(it) != state.identity) {
+            return Err(Error::WrongIdentity { expected, found: state.identity });
+        }
+        let plan = Plan::new(&dir, &state, Survey::of(&dir, names, &state)?);
+        let Recovered { groups, tail, repairs, freed, next_segment, report } =
+            recovery::apply(&dir, &copies, &state, plan)?;
+        let report =
+            if is_new { RecoveryReport { clean: true, ..Default::default() } } else { report };
+
+        let kept = || state.groups.iter().filter(|(_, group)| !group.provisional);
+        let mut core = Core {
+            phase: Phase::ReadOnly,
+            groups: groups.into_iter().map(|group| (group.id, group)).collect(),
+            queue: Queue::new(tail.last_frame),
+            tail,
+            cache: CacheBudget::new(options.cache_bytes),
+            garbage: Garbage::of(freed),
+            next_epoch: state.next_epoch,
+            metadata_bytes: kept().map(|(_, group)| group.metadata.len() as u64).sum(),
+            group_records: kept().map(|(&id, group)| group.image_bound(id)).sum(),
+            state_len: 0,
+            room_requested: false,
+            is_out_of_space: true,
+            // Opening is no reason to move entries: the first write is.
+            waste_tackled: Some(i64::MIN),
+        };
+        let (store_id, identity) = (state.store, state.identity);
+        let slot = match repairs.carry_out(&dir, &copies, state) {
+            Err(Error::NoSpace { .. }) if !is_new => StateSlot::Waiting(repairs),
+            file => core.begin_writing(file?),
+        };
+        let engine = Arc::new_cyclic(|this: &Weak<Engine>| Engine {
+            snapshot_dir: dir.reclaiming_from(this.clone()),
+            reader: SegmentReader::new(dir.clone()),
+            throttle: Throttle::new(options.snapshot_bytes_per_second),
+            sending: Slots::default(),
+            receiving: Slots::default(),
+            moving: Mutex::default(),
+            sealing: Mutex::default(),
+            next_segment: Mutex::new(next_segment),
+            state_file: Mutex::new(slot),
+            core: Mutex::new(core),
+            durable: AtomicU64::new(0),
+            fetches: Mutex::default(),
+            failures: Mutex::default(),
+            flusher: Worker::new("raft-disk-flush", |it| &it.flusher, Engine::flush_unattended),
+            fetcher: Worker::new("raft-disk-fetch", |it| &it.fetcher, Engine::fetch_one),
+            maintainer: Worker::new("raft-disk-maint", |it| &it.maintainer, Engine::maintain)
+                .ticking(Engine::tick),
+            closing: Mutex::new(Closing::NotYet(lock)),
+            this: this.clone(),
+            dir,
+            options,
+            report,
+            store_id,
+            first_new_segment: next_segment,
+            identity,
+        });
+        engine.measure_space()?;
+        if is_new {
+            engine.add_first_segment()?;
+        }
+        let RecoveryReport { clean, torn_tail, healed, rescanned, .. } = &engine.report;
+        info!(engine.options.logger, "opened the store"; "dir" => ?engine.dir.path(),
+            "clean" => clean, "torn_tail" => ?torn_tail, "healed" => ?healed, "rescanned" => ?rescanned);
+        // Last, because from here on only closing ends the store.
+        engine.maintainer.try_wake(&engine)?;
+        Ok(engine)
+    }
+
+    /// Tries again the writes that opening had no space for.
+    pub(super) fn finish_recovery(&self) -> Result<()> {
+        let mut slot = self.state_file.lock();
+        if let StateSlot::Waiting(repairs) = &*slot {
+            let (copies, state) = Copies::read(&self.dir)?;
+            let file = repairs.carry_out(&self.dir, &copies, state)?;
+            *slot = self.core().begin_writing(file);
+        }
+        Ok(())
+    }
+
+    /// Writes out what is left, so that the next open has nothing to scan, and frees the lock.
+    pub fn close(&self) -> Result<()> {
+        let mut closing = self.closing.lock();
+        let lock = match std::mem::replace(&mut *closing, Closing::UnderWay) {
+            Closing::NotYet(lock) => lock,
+            earlier => {
+                *closing = earlier;
+                let was_clean = matches!(*closing, Closing::Done { was_clean: true });
+                return if was_clean {
+                    Ok(())
+                } else {
+                    self.core().check_open().and(Err(Error::Closed))
+                };
+            }
+        };
+        drop(closing);
+        for worker in [&self.maintainer, &self.fetcher, &self.flusher] {
+            worker.stop();
+        }
+        let closed = self.guarded(|| self.write_clean_close()).and_then(|closed| closed);
+        self.refuse_writes(Error::Closed);
+        // Other threads may be in the middle of their work. Their next call fails.
+        self.dir.close();
+        self.reader.close_files();
+        *self.state_file.lock() = StateSlot::Closed;
+        drop(lock);
+        *self.closing.lock() = Closing::Done { was_clean: closed.is_ok() };
+        closed.inspect_err(|error| {
+            warn!(self.options.logger, "the store did not close cleanly"; "error" => %error);
+        })
+    }
+
+    fn write_clean_close(&self) -> Result<()> {
+        self.core().queue.check()?;
+        self.finish_recovery()?;
+        self.core().phase = Phase::Closing;
+        self.queue_commits();
+        self.flush()?;
+        self.check_in_place()?;
+        // What fails here loses nothing, and the next opening takes it up.
+        let tidied = self.seal_and_free().and_then(|_| self.dispose_of_all());
+
+        let growing = self.next_segment.lock();
+        let (active, is_all_sealed) = {
+            let core = self.core();
+            (core.tail.active.clone(), core.tail.full.is_empty())
+        };
+        let end =
+            match active.filter(|_| is_all_sealed).map(|it| (it.segment.write_index(&it.file), it))
+            {
+                None | Some((Err(Error::NoSpace { .. }), _)) => 0,
+                Some((written, open)) => written.map(|_| open.segment.written() as u32)?,
+            };
+        drop(growing);
+        let ticket = self.core().queue.add_record(0, Record::Closed { end });
+        self.wait(ticket).and(tidied)
+    }
+}
+
+impl Core {
+    fn begin_writing(&mut self, file: StateFile) -> StateSlot {
+        (self.phase, self.state_len, self.is_out_of_space) = (Phase::Running, file.len(), false);
+        StateSlot::Writable(Box::new(file))
+    }
+}

@@ -1,0 +1,108 @@
+//! What the layers above may ask and tell a group's snapshot catalog.
+
+use std::sync::Arc;
+
+use super::{Engine, GroupHandle};
+use crate::disk::Name;
+use crate::error::{Error, Result};
+use crate::format::record::SnapshotInfo;
+use crate::format::snapshot::Header;
+use crate::snapshot::{Offer, Partial, Pin, SnapshotRequest};
+
+impl GroupHandle {
+    /// The header for a snapshot of this node's state at `index`.
+    pub fn snapshot_header(&self, id: u64, index: u64) -> Result<Header> {
+        self.inner().lock_existing()?.snapshot_header(id, index)
+    }
+
+    /// The newest published snapshot, or the newest with `id`, and its file.
+    pub fn published_snapshot(&self, id: Option<u64>) -> Result<Option<(SnapshotInfo, Arc<Name>)>> {
+        let log = self.inner().lock_existing()?;
+        let found = log.state.snapshots.iter().rfind(|info| id.is_none_or(|id| id == info.id));
+        Ok(found.map(|info| (*info, log.snapshots.file(info))))
+    }
+
+    /// A snapshot that raft can send to node `to`, with its length if that is known. If there is
+    /// none, one is requested. Node 0 is a caller that only wants to see the snapshot.
+    pub fn snapshot_for(&self, to: u64, request_index: u64) -> Option<(Header, Option<u64>)> {
+        let mut log = self.inner().lock();
+        let min_index = request_index.max(log.state.compacted).max(1);
+        let will_do =
+            |it: &Header| it.index >= min_index && (to == 0 || it.membership.contains(to));
+        if let Some(offer) = log.snapshots.offers_to(to).find(|offer| will_do(&offer.header)) {
+            return Some((offer.header.clone(), None));
+        }
+        if let Some((header, info)) = log.current_snapshot().filter(|(header, _)| will_do(header)) {
+            return Some((header, Some(info.len)));
+        }
+        let with_recipient =
+            log.state.memberships.iter().rev().take_while(|(_, it)| it.contains(to));
+        let joined = with_recipient.last().map_or(0, |(index, _)| *index);
+        let min_index = min_index.max(joined).max(log.state.snapshot_index());
+        log.snapshots.request(SnapshotRequest { to, min_index });
+        None
+    }
+
+    /// Whether the body of this snapshot is here, or it is so old that raft will ignore it.
+    pub fn has_snapshot(&self, header: &Header) -> bool {
+        let log = self.inner().lock();
+        header.index < log.state.commit
+            || log.snapshots.staged(header).is_some()
+            || log.current_snapshot().is_some_and(|(current, _)| current == *header)
+    }
+
+    pub fn take_snapshot_request(&self) -> Option<SnapshotRequest> {
+        self.inner().lock().snapshots.take_request()
+    }
+
+    pub fn reopen_snapshot_request(&self) {
+        self.inner().lock().snapshots.reopen_request();
+    }
+
+    pub fn offer_snapshot(&self, header: Header, to: u64) -> Arc<Offer> {
+        self.inner().lock().snapshots.offer(header, to)
+    }
+
+    /// Keeps the log after `index` from compaction, while the pin is held.
+    pub fn pin(&self, index: u64) -> Pin {
+        self.inner().lock().snapshots.pin(index)
+    }
+
+    pub fn begin_arrival(&self) -> Result<Option<Partial>> {
+        self.inner().lock_existing()?.snapshots.begin_arrival()
+    }
+
+    /// Tells whether the file that is `left` will be kept.
+    pub fn end_arrival(&self, left: Option<Partial>) -> bool {
+        let mut log = self.inner().lock();
+        let left = left.filter(|_| !log.removed);
+        let is_kept = left.is_some();
+        log.snapshots.end_arrival(left);
+        is_kept
+    }
+}
+
+impl Engine {
+    /// Takes over a received snapshot, which is whole and durable.
+    pub fn stage_snapshot(
+        &self,
+        group: &GroupHandle,
+        header: Header,
+        info: SnapshotInfo,
+    ) -> Result<()> {
+        let mut log = group.inner().lock_existing()?;
+        log.snapshots.stage(header, info);
+        let commit = log.state.commit;
+        let stale = log.snapshots.discard_before(commit);
+        drop(log);
+        stale.into_iter().for_each(|name| self.discard(name));
+        Ok(())
+    }
+
+    /// After damage, raft asks for a new snapshot where it would send the same one for ever.
+    pub fn note_snapshot_error(&self, group: &GroupHandle, info: &SnapshotInfo, error: &Error) {
+        if let Error::Damaged(_) = error {
+            group.inner().lock().snapshots.mark_damaged(info);
+        }
+    }
+}

@@ -1,0 +1,246 @@
+//! Reading entries out of segments, at a cost in proportion to what is returned.
+//!
+//! The disk is read an extent at a time. What a call leaves of its last extent is kept for the next,
+//! so a caller that asks for one entry after another has each byte read once.
+//!
+//! Direct and buffered I/O must not meet on one file, so a segment is read directly until it is
+//! sealed, and through the kernel's cache only after that.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::blocks::{Blocks, Others};
+use super::descriptors::Descriptors;
+use super::recent::Recent;
+use super::{Collector, Contents, Scan, Segment};
+use crate::damage::Damage;
+use crate::disk::{Dir, Handle};
+use crate::error::{Error, Result};
+use crate::format::index::{self, Extent};
+use crate::format::{block, frame};
+use crate::fs::Mode;
+use crate::sync::Mutex;
+
+/// One call reads no more than this, unless one block is larger.
+const LONGEST_READ: u64 = 1 << 20;
+/// Reading over a gap this short is cheaper than a second read.
+const SHORT_GAP: u64 = 8 << 10;
+/// About what protobuf adds to a packed entry.
+const MESSAGE_OVERHEAD: u64 = 8;
+const KEPT_LISTS_BYTES: usize = 2 << 20;
+const KEPT_EXTENTS_BYTES: usize = 8 << 20;
+/// A longer extent is one entry, which is read only if it fits.
+const LONGEST_KEPT: u32 = 2 * block::TARGET_LEN as u32;
+
+/// Consecutive entries of one group and term, in one run of one segment.
+#[derive(Clone, Debug)]
+pub struct Place {
+    pub indexes: Range<u64>,
+    pub term: u64,
+    pub segment: Arc<Segment>,
+    pub run: u32,
+}
+
+/// A run's first index, and its extents.
+type List = (u64, Vec<Extent>);
+
+#[derive(Debug)]
+pub struct SegmentReader {
+    descriptors: Descriptors,
+    /// By segment and run.
+    lists: Mutex<Recent<(u64, u32), List>>,
+    /// By segment and offset.
+    leftovers: Mutex<Recent<(u64, u32), Blocks>>,
+}
+
+/// The extents that hold a collector's next entries, each with the index after its last.
+type Wanted = Vec<(Extent, u64)>;
+
+fn select(first: u64, extents: &[Extent], until: u64, wants: &Collector) -> Wanted {
+    let end = |extent: &Extent| first + u64::from(extent.before) + u64::from(extent.count);
+    let from = extents.partition_point(|extent| end(extent) <= wants.wanted.start);
+    let (mut selected, mut bytes, mut size) = (Wanted::new(), 0, 0);
+    for extent in &extents[from..] {
+        let (len, count) = (u64::from(extent.len), u64::from(extent.count));
+        let wanted = (end(extent) - wants.wanted.start).min(count);
+        size += len * wanted / count + MESSAGE_OVERHEAD * wanted;
+        bytes += len + selected.last().map_or(0, |(last, _)| extent.gap_after(last).min(SHORT_GAP));
+        let is_full = bytes > LONGEST_READ || wants.room.is_some_and(|room| size > room);
+        if is_full && !selected.is_empty() {
+            break;
+        }
+        selected.push((*extent, end(extent)));
+        if end(extent) >= until.min(wants.wanted.end) {
+            break;
+        }
+    }
+    selected
+}
+
+impl SegmentReader {
+    pub fn new(dir: Dir) -> Self {
+        SegmentReader {
+            descriptors: Descriptors::new(dir),
+            lists: Mutex::new(Recent::new(KEPT_LISTS_BYTES)),
+            leftovers: Mutex::new(Recent::new(KEPT_EXTENTS_BYTES)),
+        }
+    }
+
+    pub fn dir(&self) -> &Dir {
+        self.descriptors.dir()
+    }
+
+    /// Gives `into` at least its next entry, which is in `place`, or tells it that this does not
+    /// fit. Damage names the entries from there up to the next that can be read.
+    pub fn read(&self, group: u64, place: &Place, into: &mut Collector) -> Result<()> {
+        self.read_some(group, place, into).map_err(|error| match error {
+            Error::Damaged(damage) if damage.entries.is_none() => {
+                damage.affecting(group, into.wanted.start..=place.indexes.end - 1).into()
+            }
+            error => error,
+        })
+    }
+
+    fn read_some(&self, group: u64, place: &Place, into: &mut Collector) -> Result<()> {
+        let (segment, start) = (&place.segment, into.wanted.start);
+        let (wanted, mode) = self.locate(place, into)?;
+        let Some(&(first, end)) = wanted.first() else {
+            let path = self.dir().path_of(*segment.name);
+            return Err(Damage::at(path, segment.written(), "the index is wrong").into());
+        };
+        if first.count == 1 && into.refuses(block::least_message_len(first.len.into())) {
+            return Ok(());
+        }
+        let kept = self.leftovers.lock().take(&(segment.number, first.offset));
+        if let Some(mut blocks) = kept {
+            blocks.give(end.min(place.indexes.end), into);
+            // The extent may have grown since it was read.
+            if into.is_done() || into.wanted.start > start {
+                self.keep(segment, (first, end), blocks, into);
+                return Ok(());
+            }
+        }
+        let file = self.descriptors.get(segment.number, mode)?;
+        for near in wanted.chunk_by(|(last, _), (next, _)| next.gap_after(last) <= SHORT_GAP) {
+            // Later blocks of an open segment may still be on their way to the disk.
+            let start = u64::from(near[0].0.offset);
+            let all =
+                file.read(start..near[near.len() - 1].0.end().min(segment.written()).max(start))?;
+            for &(extent, end) in near {
+                let within = |offset: u64| all.len().min((offset - start) as usize);
+                let bytes = all.slice(within(extent.offset.into())..within(extent.end()));
+                let mut blocks = give(&file, bytes, (extent, end), group, place, into)?;
+                if into.is_done() {
+                    if into.wanted.start < end && extent.len <= LONGEST_KEPT {
+                        blocks.detach();
+                        self.keep(segment, (extent, end), blocks, into);
+                    }
+                    return Ok(());
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn keep(
+        &self,
+        segment: &Segment,
+        (extent, end): (Extent, u64),
+        blocks: Blocks,
+        of: &Collector,
+    ) {
+        if of.wanted.start < end {
+            let bytes = blocks.heap_bytes();
+            self.leftovers.lock().put((segment.number, extent.offset), blocks, bytes);
+        }
+    }
+
+    fn locate(&self, place: &Place, wants: &Collector) -> Result<(Wanted, Mode)> {
+        let Place { indexes: Range { end: until, .. }, ref segment, run, .. } = *place;
+        let (start, len) = match &*segment.contents.lock() {
+            Contents::Sealed(lists) => lists.of(run as usize),
+            contents @ (Contents::Open(index) | Contents::Held(index)) => {
+                let is_open = matches!(contents, Contents::Open(_));
+                let found = index.runs.get(run as usize).zip(index.extents.get(run as usize));
+                let wanted =
+                    found.map(|(run, extents)| select(run.stretch.first, extents, until, wants));
+                return Ok((
+                    wanted.unwrap_or_default(),
+                    if is_open { Mode::ReadDirect } else { Mode::Read },
+                ));
+            }
+        };
+        let kept = self.lists.lock().take(&(segment.number, run));
+        let list = match kept {
+            Some(list) => list,
+            None => {
+                let bytes =
+                    self.descriptors.get(segment.number, Mode::Read)?.read(start..start + len)?;
+                let body = frame::open_block(&bytes, segment.salt, start);
+                let Ok(list) = body.and_then(|(_, body)| index::decode_extents(body)) else {
+                    self.rebuild_index(segment)?;
+                    return self.locate(place, wants);
+                };
+                list
+            }
+        };
+        let (wanted, bytes) = (select(list.0, &list.1, until, wants), size_of_val(&list.1[..]));
+        self.lists.lock().put((segment.number, run), list, bytes);
+        Ok((wanted, Mode::Read))
+    }
+
+    /// The index holds nothing that the frames do not, so damage to it loses nothing.
+    fn rebuild_index(&self, segment: &Segment) -> Result<()> {
+        let file = self.dir().open_required(*segment.name, Mode::Read)?;
+        let scan = Scan::of(file, segment.salt, Some(segment.written()))?;
+        if let Some(broken) = scan.breaks().next() {
+            return Err(broken.damage.clone().into());
+        }
+        *segment.contents.lock() = Contents::Held(scan.index);
+        Ok(())
+    }
+
+    /// Draws a sealed segment into the kernel's cache, ahead of many small reads.
+    pub fn prefetch(&self, segment: &Segment) -> Result<()> {
+        let file = self.descriptors.get(segment.number, Mode::Read)?;
+        let mut piece = vec![0; segment.written().min(LONGEST_READ) as usize];
+        let mut offsets = (0..segment.written()).step_by(piece.len());
+        offsets.try_for_each(|offset| file.read_at(&mut piece, offset).map(drop))
+    }
+
+    /// Lets go of a segment whose file is about to be reused or deleted.
+    pub fn forget(&self, segment: u64) {
+        self.descriptors.close(segment);
+    }
+
+    /// Lets go of all descriptors.
+    pub fn close_files(&self) {
+        self.descriptors.close_all();
+    }
+}
+
+/// Gives `into` all that it wants of one extent, whose entries end before `end`.
+fn give(
+    file: &Handle,
+    bytes: Bytes,
+    (extent, end): (Extent, u64),
+    group: u64,
+    place: &Place,
+    into: &mut Collector,
+) -> Result<Blocks> {
+    let until = end.min(place.indexes.end);
+    let attempt = |others, into: &mut Collector| {
+        let mut blocks =
+            Blocks::find(bytes.clone(), extent.offset.into(), place.segment.salt, group, others);
+        blocks.give(until, into);
+        if into.wants_before(until) { Err(Box::new(blocks)) } else { Ok(blocks) }
+    };
+    attempt(Others::Skip, into).or_else(|_| attempt(Others::Verify, into)).map_err(|blocks| {
+        let first = into.wanted.start;
+        let (bytes, why, next) = blocks.explain(first);
+        let end = next.filter(|&next| next > first).map_or(until, |next| next.min(until));
+        file.damage_in(bytes, why).affecting(group, first..=end - 1).into()
+    })
+}
