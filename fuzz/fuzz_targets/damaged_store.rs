@@ -114,6 +114,7 @@ fn repair(disk: &SimFileSystem, is_exact: bool) {
 fn options(disk: &SimFileSystem) -> Options {
     let options = Options::new().file_system(disk.process()).without_threads();
     options
+        .segment_entries(20)
         .segment_bytes(8 << 10)
         .compress_log(true)
         .compress_snapshots(true)

@@ -1,10 +1,12 @@
 //! Damaging bytes as the input says.
 
-use raft_disk::fs::SECTOR;
 use raft_disk::testing::fuzzing::frame::{PREFIX_LEN, Prefix};
 use raft_disk::testing::fuzzing::wire::{Reader, put_varint};
 
 use crate::{Input, sign};
+
+/// The least that a disk can lose.
+const SECTOR: usize = 512;
 
 /// A place at or just after a byte that is not zero. Most of a store's files is padding.
 fn place(bytes: &[u8], input: &mut Input) -> usize {

@@ -113,7 +113,7 @@ impl Handle {
     }
 
     pub fn truncate(&self, len: u64) -> Result<()> {
-        self.call("truncate", |file| file.truncate(len))?;
+        outlast_shortage(|| self.call("truncate", |file| file.truncate(len)))?;
         self.length.iter().for_each(|length| length.set(len));
         Ok(())
     }

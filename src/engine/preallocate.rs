@@ -79,7 +79,7 @@ impl Engine {
     /// bounds the log's size under any load.
     fn catch_up(&self, purpose: Purpose) -> Result<()> {
         self.seal_and_free()?;
-        if purpose == Purpose::Append && self.recyclable() == 0 {
+        if purpose == Purpose::Append {
             self.attempt("moving", || self.relocate(Urgency::Overdue));
         }
         let freed = self.core().garbage.newest();

@@ -30,14 +30,15 @@ impl Engine {
 
     /// Cuts the state file if its content has shrunk to a small part of it.
     pub(super) fn shrink_state_file(&self) -> Result<bool> {
+        let longest = self.state_file.lock().writable()?.longest();
         let mut core = self.core();
         let bound = core.image_bound(0);
-        if !bound.is_lost_in(core.state_len) {
+        if !bound.is_lost_in(longest) {
             return Ok(false);
         }
         // From here on nothing is accepted that would not fit. What was accepted before has to be
         // written first, because it may have counted on the room.
-        core.state_len = bound.ample_len();
+        core.state_len = core.state_len.min(bound.ample_len());
         let accepted = core.queue.newest_record;
         drop(core);
         self.wait(accepted)?;

@@ -79,6 +79,11 @@ impl StateFile {
         self.copies[0].len.min(self.copies[1].len)
     }
 
+    /// The copies differ in length after a crash between the cutting of one and of the other.
+    pub fn longest(&self) -> u64 {
+        self.copies[0].len.max(self.copies[1].len)
+    }
+
     /// Whether a later opening would find at least one of the copies that are being written.
     pub fn is_in_place(&self) -> Result<bool> {
         Ok(self.copies[0].file.is_in_place()? || self.copies[1].file.is_in_place()?)

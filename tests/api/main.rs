@@ -5,11 +5,13 @@
 mod kit;
 
 mod background;
+mod closing;
 mod contract;
 mod groups;
 mod import;
 mod observing;
 mod opening;
+mod reading;
 mod readys;
 mod refusals;
 mod restart;

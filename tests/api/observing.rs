@@ -172,14 +172,21 @@ mod facade {
     #[test]
     fn the_metrics_facade_gets_the_same_figures() {
         let recorder = Recorder::default();
-        let storage = metrics::with_local_recorder(&recorder, || SimFileSystem::new(0).found());
-        append(&storage, 2..=30, 1);
-        settle(&storage);
+        // The recorder comes after the store has opened.
+        let storage = SimFileSystem::new(0).found();
+        let before = storage.stats().bytes_written;
+        metrics::with_local_recorder(&recorder, || {
+            append(&storage, 2..=30, 1);
+            settle(&storage);
+        });
         let value = |name| recorder.0.lock().unwrap()[&format!("raft_disk_{name}")].load(Relaxed);
         // Taken before `stats`, which would bring the gauges up to date by itself.
         let live_bytes = f64::from_bits(value("live_bytes")) as u64;
         let stats = storage.stats();
-        assert_eq!((live_bytes, value("bytes_written")), (stats.live_bytes, stats.bytes_written));
+        assert_eq!(
+            (live_bytes, value("bytes_written")),
+            (stats.live_bytes, stats.bytes_written - before)
+        );
         assert_eq!(value("saves_per_flush"), 29);
     }
 }

@@ -83,3 +83,15 @@ fn a_crash_between_an_install_and_its_restore_restores_again() {
     });
     assert_eq!([summary(storage.restart()), summary(storage.restart_at(8))], [(30, Some(30)); 2]);
 }
+
+#[test]
+fn bootstrap_can_be_repeated_for_ever_but_not_with_another_membership() {
+    let storage = reopened(|storage| {
+        storage.set_membership(5, &voters(&[4, 5])).unwrap();
+        compact_through(storage, 15);
+    });
+    let before = view(&storage);
+    storage.bootstrap(voters(&[3, 1, 2])).unwrap();
+    assert_err!(storage.bootstrap(voters(&[4, 5])), Error::AlreadyBegun { group: 0 });
+    assert_eq!(view(&storage), before);
+}

@@ -10,6 +10,7 @@ use crate::workload::{self, Dice, Plan};
 use crate::{for_seeds, setting};
 
 const SECTOR: usize = 512;
+const PHYSICAL: usize = raft_disk::fs::SECTOR;
 const TRIALS_PER_STORE: u64 = 150;
 
 /// Damages some file where it holds anything, and returns its path and what was done.
@@ -24,9 +25,15 @@ fn damage(sim: &SimFileSystem, dice: &mut Dice) -> (PathBuf, String) {
     // Headers stand at the start of a sector, and deserve more than their share.
     let reach = dice.pick(&[64, SECTOR]).min(sector.len());
     let offset = start + dice.within(0..=reach as u64 - 1);
-    let (kind, done) = match dice.within(0..=3) {
+    let (kind, done) = match dice.within(0..=5) {
         0 => ("sector zeroed", sim.overwrite(&path, start, &vec![0; sector.len()])),
         1 => ("file cut", sim.set_len(&path, dice.pick(&[start, offset]))),
+        2 => ("4 KiB unreadable", sim.make_unreadable(&path, offset)),
+        3 => {
+            let start = start as usize / PHYSICAL * PHYSICAL;
+            let garbage = dice.noise(PHYSICAL.min(bytes.len() - start));
+            ("4 KiB spoiled", sim.overwrite(&path, start as u64, &garbage))
+        }
         _ => {
             let flipped = bytes[offset as usize] ^ 1 << dice.within(0..=7);
             ("bit flipped", sim.overwrite(&path, offset, &[flipped]))

@@ -57,7 +57,7 @@ fn a_crash_at_every_operation_loses_nothing() {
     });
     println!("checked {} crash states", tally.crash_states);
     assert_reached_everything(tally);
-    assert!(tally.faults > 0);
+    assert!(tally.faults > 0 && tally.unreadable > 0);
 }
 
 /// Without forks a run is cheap, so these reach rarer sequences of faults and recoveries.

@@ -8,11 +8,15 @@
 mod kit;
 
 mod damaged;
+mod directories;
 mod full_disks;
 mod hard_state;
 mod rolling;
+mod sectors;
+mod shortages;
 mod snapshot_files;
 mod snapshots;
+mod space;
 mod surroundings;
 mod syncs;
 mod torn;

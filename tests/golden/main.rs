@@ -1,18 +1,28 @@
 //! A store of each released format, which every later release must open whole, under either codec.
 //!
-//! `format-1/` was written by [`write`] and is never written again: it stands for users' data.
+//! The folders here were written by [`write`] of that release, and are never written again: they stand
+//! for users' data. In `format-1-killed/` the last group's entries were saved last, and then the process
+//! was killed.
+
+#[path = "../kit/mod.rs"]
+mod kit;
 
 use std::path::{Path, PathBuf};
 
 use raft::eraftpb::{ConfState, Entry, EntryType, HardState};
 use raft::{GetEntriesContext, RawNode, Storage};
+use raft_disk::testing::{Op, SimFileSystem};
 use raft_disk::{DiskStorage, Error, Options, Result, Store, inspect};
 use tempfile::TempDir;
 
+use crate::kit::Disk;
+
+/// Each folder, and whether its store was closed.
+const FORMAT_1: [(&str, bool); 2] = [("format-1", true), ("format-1-killed", false)];
 const FAR: u64 = u64::MAX;
 
-fn golden() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/golden/format-1")
+fn golden(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/golden").join(name)
 }
 
 fn options() -> Options {
@@ -60,7 +70,7 @@ fn records() -> Vec<Vec<u8>> {
 #[ignore = "writes the golden store of a new format"]
 fn write() -> Result<()> {
     let options = options().compress_log(true).compress_snapshots(true).without_threads();
-    let store = options.create_store(golden())?;
+    let store = options.create_store(golden("format-2"))?;
     let [busy, idle, reborn, _empty] = [0, FAR, 7, 8].map(|id| store.create_group(id).unwrap());
     [&busy, &idle, &reborn].into_iter().try_for_each(|group| group.bootstrap(founders()))?;
     reborn.save(&entries(7, 9, 2..=9), Some(&hard_state(9, 3, 9)))?;
@@ -89,9 +99,9 @@ fn write() -> Result<()> {
     Ok(())
 }
 
-fn copy() -> TempDir {
+fn copy(name: &str) -> TempDir {
     let dir = tempfile::tempdir().unwrap();
-    for file in golden().read_dir().unwrap().map(|file| file.unwrap()) {
+    for file in golden(name).read_dir().unwrap().map(|file| file.unwrap()) {
         std::fs::copy(file.path(), dir.path().join(file.file_name())).unwrap();
     }
     dir
@@ -147,23 +157,83 @@ fn assert_whole(store: &Store) -> Result<()> {
 
 #[test]
 fn format_1_opens_whole_and_takes_writes() -> Result<()> {
-    let dir = copy();
-    assert!(inspect::Inspector::new(dir.path()).verify()?.is_sound());
-    let store = options().open_store(&dir)?;
-    assert_eq!(
-        (store.recovery().clean, &store.recovery().healed, &store.recovery().rescanned),
-        (true, &vec![], &vec![])
-    );
-    assert_whole(&store)?;
-    store.create_group(9)?.save(&entries(9, 1, 1..=60), None)?;
-    store.remove_group(9)?;
-    drop(store);
-    assert_whole(&options().open_store(&dir)?)
+    for (name, clean) in FORMAT_1 {
+        let dir = copy(name);
+        let verify = || inspect::Inspector::new(dir.path()).verify().map(|found| found.findings);
+        assert_eq!(verify()?, []);
+        let store = options().open_store(&dir)?;
+        let report = store.recovery();
+        assert_eq!((report.clean, &report.healed, &report.rescanned), (clean, &vec![], &vec![]));
+        assert_whole(&store)?;
+        store.create_group(9)?.save(&entries(9, 1, 1..=60), None)?;
+        store.remove_group(9)?;
+        store.close()?;
+        assert_eq!(verify()?, []);
+        assert_whole(&options().open_store(&dir)?)?;
+    }
+    Ok(())
+}
+
+fn simulated(name: &str) -> SimFileSystem {
+    let sim = SimFileSystem::new(0);
+    sim.create_dir_all(kit::DIR).unwrap();
+    for file in golden(name).read_dir().unwrap().map(|file| file.unwrap()) {
+        sim.put(Path::new(kit::DIR).join(file.file_name()), &std::fs::read(file.path()).unwrap())
+            .unwrap();
+    }
+    sim
+}
+
+fn open(sim: &SimFileSystem) -> Result<Store> {
+    options().file_system(sim.process()).without_threads().open_store(kit::DIR)
+}
+
+#[test]
+fn the_migration_from_format_1_is_safe_at_every_crash_with_or_without_free_space() {
+    let migrate_and_write = |sim: &SimFileSystem| {
+        let store = open(sim)?;
+        store.group(8)?.save(&entries(8, 0, 1..=1), None)
+    };
+    for (name, _) in FORMAT_1 {
+        for (seed, is_full) in (0..12).zip([false, true].into_iter().cycle()) {
+            let base = simulated(name).fork(seed);
+            base.set_capacity(is_full.then(|| base.used_bytes()));
+            base.crash_everywhere(migrate_and_write, |sim, saved| {
+                let store = open(sim).unwrap();
+                assert!(store.group(8).unwrap().last_index() == Ok(1) || saved.is_err());
+                store.remove_group(8).and_then(|()| store.create_group(8)).unwrap();
+                assert_whole(&store).unwrap();
+            });
+        }
+    }
+}
+
+#[test]
+fn the_migration_writes_to_no_sector_of_a_segment_that_holds_entries() -> Result<()> {
+    let sim = simulated("format-1-killed");
+    let segments = sim.files_ending("log");
+    let in_use = Vec::from_iter(segments.into_iter().filter(|path| {
+        let first_frame = &sim.read(path).unwrap()[4096..][..32];
+        first_frame[16..20] != [0; 4]
+    }));
+    sim.set_hook(move |op, path| {
+        assert!(op != Op::Write || !in_use.iter().any(|it| it == path), "{path:?}")
+    });
+    let store = open(&sim)?;
+    store.group(8)?.save(&entries(8, 0, 1..=1), None)?;
+    store.close()
+}
+
+#[test]
+fn bootstrap_can_be_repeated_on_a_store_of_format_1() -> Result<()> {
+    let store = open(&simulated("format-1"))?;
+    [0, FAR].into_iter().try_for_each(|id| store.group(id)?.bootstrap(founders()))?;
+    assert_whole(&store)
 }
 
 #[test]
 fn a_later_version_is_refused_and_left_untouched() {
-    let dir = copy();
+    let dir = copy("format-1");
     for copy in ["state.0", "state.1"].map(|name| dir.path().join(name)) {
         let mut bytes = std::fs::read(&copy).unwrap();
         bytes[8] = 3;

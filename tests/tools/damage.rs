@@ -15,7 +15,7 @@ fn harm(sim: &SimFileSystem, rng: &mut fastrand::Rng) -> String {
     let Some((path, bytes)) = rng.choice(image(sim)) else { return "nothing".into() };
     let used = bytes.iter().rposition(|&byte| byte != 0).unwrap_or(0);
     let at = if rng.u8(..8) == 0 { rng.usize(..=used.min(63)) } else { rng.usize(..=used) };
-    let (kind, sector) = (rng.u8(..10), at as u64 / 512 * 512);
+    let (kind, sector) = (rng.u8(..11), at as u64 / 512 * 512);
     match kind {
         0..=2 => {
             let flipped = bytes.get(at).unwrap_or(&0) ^ (1 << rng.u8(..8));
@@ -26,6 +26,7 @@ fn harm(sim: &SimFileSystem, rng: &mut fastrand::Rng) -> String {
         6 => sim.set_len(&path, at as u64),
         7 => sim.set_len(&path, bytes.len() as u64 + rng.u64(1..100_000)),
         8 => sim.remove(&path),
+        9 => sim.make_unreadable(&path, at as u64),
         _ => {
             let other = history(rng.u64(..));
             sim.put(&path, &other.read(&path).unwrap_or_default())
@@ -73,7 +74,11 @@ fn verify_agrees_with_a_node_and_repair_invents_nothing() {
             let plan = inspector(&sim, DIR).repair().unwrap().apply().unwrap();
             assert_eq!(inspector(&sim, DIR).verify().unwrap().findings, [], "{case}");
             let kept: Vec<_> = image(&sim).into_values().collect();
-            assert!(before.values().all(|file| kept.contains(file)), "a file is gone: {case}");
+            let is_readable = harms.iter().all(|harm| !harm.starts_with("harm 9"));
+            assert!(
+                !is_readable || before.values().all(|it| kept.contains(it)),
+                "a file is gone: {case}"
+            );
             if plan.mark.is_some() {
                 assert!(!found.is_sound(), "{case}");
                 check_marked(&sim, &truth, &plan, &case);

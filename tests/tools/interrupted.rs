@@ -35,6 +35,16 @@ fn at_every_step(
         for seed in 0..if at_sync || is_done { CUTS_BEFORE_A_SYNC } else { 1 } {
             let cut = sim.fork(step * CUTS_BEFORE_A_SYNC + seed);
             cut.power_cut();
+            // Not even if the node is started next, which deletes the files that it does not need.
+            let started = cut.fork(0);
+            drop(options(&started).open_store(DIR));
+            let mut snapshots =
+                originals.iter().filter(|(path, _)| path.extension().unwrap() == "snap");
+            let kept = Vec::from_iter(image(&started).into_values());
+            assert!(
+                snapshots.all(|(_, bytes)| kept.contains(bytes)),
+                "a snapshot is gone at step {step}"
+            );
             let kept = Vec::from_iter(image(&cut).into_values());
             for (path, bytes) in &originals {
                 assert!(kept.contains(bytes), "{path:?} is gone at step {step}");

@@ -41,6 +41,8 @@ pub struct Tally {
     /// Kills and power cuts that the store was opened after.
     pub crash_states: u64,
     pub faults: u64,
+    /// Sectors that were made unreadable, beside those that power cuts have spoiled.
+    pub unreadable: u64,
     pub bytes_moved: u64,
     pub installs: u64,
     pub resumes: u64,
@@ -51,6 +53,7 @@ impl std::ops::AddAssign for Tally {
     fn add_assign(&mut self, other: Tally) {
         self.crash_states += other.crash_states;
         self.faults += other.faults;
+        self.unreadable += other.unreadable;
         self.bytes_moved += other.bytes_moved;
         self.installs += other.installs;
         self.resumes += other.resumes;

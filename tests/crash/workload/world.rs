@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::sync::{Arc, Mutex};
 
 use raft::StorageError;
+use raft_disk::fs::SECTOR;
 use raft_disk::testing::{Failure, Fault, SimFileSystem};
 use raft_disk::{Error, Options, Pending, Result, Store};
 
@@ -37,6 +38,8 @@ pub struct World {
     pub fetch: Option<(u64, u64)>,
     /// This process has been given a fault or a crash, so its calls may fail.
     is_faulty: bool,
+    /// It has been given one that is more than a passing shortage, so the store may stop.
+    may_stop: bool,
     is_cramped: bool,
     /// The disk as it was before each operation, not yet examined.
     forks: Arc<Mutex<Vec<SimFileSystem>>>,
@@ -76,6 +79,7 @@ impl World {
             parcel: None,
             fetch: None,
             is_faulty: false,
+            may_stop: false,
             is_cramped: false,
             forks,
             diary: Vec::new(),
@@ -97,10 +101,10 @@ impl World {
         self.sim.set_sector_size(sector).unwrap();
         self.sim.set_direct_io(direct);
         self.sim.set_allocate(dice.one_in(2));
-        let segment_bytes = dice.pick(&[8, 12, 16, 16, 32, 64, 512]) << 10;
+        let segment_bytes = dice.pick(&[8, 64, 64, 64, 68, 100, 512]) << 10;
         self.options = Options::new()
             .segment_bytes(segment_bytes)
-            .segment_entries(dice.pick(&[None, None, None, Some(1), Some(12)]))
+            .segment_entries(dice.pick(&[None, None, None, Some(1), Some(5), Some(12)]))
             .cache_bytes(dice.pick(&[0, 600, 8 << 10, 1 << 20]))
             .queue_bytes(dice.pick(&[0, 4 << 10, 1 << 20, 1 << 20]))
             .compress_log(dice.one_in(2))
@@ -113,21 +117,66 @@ impl World {
         self.diary.push(format!("sector {sector}, direct {direct}, segment {segment_bytes}"));
     }
 
+    /// Makes a sector of one copy unreadable. Only while both copies are whole and equal.
+    fn spoil_a_state_copy(&mut self) {
+        let path = format!("{DIR}/state.{}", self.dice.within(0..=1));
+        let most = self.dice.pick(&[16 << 10, 128 << 10]);
+        let offset = self.dice.within(0..=most - 1);
+        self.diary.push(format!("{path} is unreadable at {offset}"));
+        self.tally.unreadable += u64::from(self.sim.make_unreadable(path, offset).is_ok());
+    }
+
+    /// Has the files share their blocks with a copy, or makes an empty sector of the log unreadable.
+    fn wear_the_disk(&mut self) {
+        // A copy of a store that is only half created could not be given its second state file.
+        if self.exists && self.dice.one_in(3) {
+            self.diary.push("blocks are shared".into());
+            return self.sim.share_blocks();
+        }
+        let mut files = self.sim.files();
+        files
+            .retain(|path| path.starts_with(DIR) && path.extension().is_some_and(|it| it == "log"));
+        let Some(path) = files.get(self.dice.within(0..=files.len() as u64) as usize) else {
+            return;
+        };
+        let bytes = self.sim.read(path).unwrap();
+        let mut empty =
+            (0..).step_by(SECTOR).zip(bytes.chunks(SECTOR)).filter(|it| it.1 == [0; SECTOR]);
+        if let Some((offset, _)) = empty.nth(self.dice.pick(&[0, 0, 1, 3])) {
+            self.diary.push(format!("{path:?} is unreadable at {offset}"));
+            self.sim.make_unreadable(path, offset).unwrap();
+            self.tally.unreadable += 1;
+        }
+    }
+
     /// Has a call fail soon, or the process die in one.
     pub fn inject_fault(&mut self) {
         use Failure::*;
         if !self.plan.faults {
             return;
         }
-        let failures = [Io, NoSpace, ShortWrite, SyncLosesPages, SyncKeepsPagesClean];
+        let failures = [
+            Io,
+            NoSpace,
+            ShortWrite,
+            SyncLosesPages,
+            SyncKeepsPagesClean,
+            OutOfMemory,
+            NoDescriptors,
+        ];
         let (failure, skip) = (self.dice.pick(&failures), self.dice.within(0..=8));
         let failure = self.dice.pick(&[failure, failure, SyncKeepsPagesClean]);
         let fault = match self.dice.within(0..=5) {
             0 => None,
             1 => Some(Fault::new(failure).path(self.dice.pick(&[".log", "state", ".part"]))),
-            _ => Some(Fault::new(failure).skip(if failure == Io { 4 * skip } else { skip })),
+            _ => Some(Fault::new(failure).skip(if matches!(failure, Io | OutOfMemory) {
+                4 * skip
+            } else {
+                skip
+            })),
         };
         self.diary.push(format!("inject {fault:?}"));
+        self.may_stop |= fault.is_none() || !matches!(failure, OutOfMemory | NoDescriptors);
         fault.map_or_else(|| self.sim.crash_after(skip), |fault| self.sim.inject(fault));
         self.is_faulty = true;
         self.tally.faults += 1;
@@ -136,14 +185,16 @@ impl World {
     /// Leaves the disk nearly full, or makes room again.
     pub fn change_capacity(&mut self) {
         self.is_cramped = self.plan.faults && !self.is_cramped;
-        let capacity = self.sim.used_bytes() + self.dice.within(0..=16 << 10);
+        let most = self.dice.pick(&[0, 16 << 10, 300 << 10]);
+        let capacity = self.sim.used_bytes() + self.dice.within(0..=most);
         self.sim.set_capacity(self.is_cramped.then_some(capacity));
     }
 
     /// Panics unless what was done to the disk explains `error`. Nothing excuses a report of damage.
     pub fn excuse(&mut self, error: &Error) {
         let is_explained = match root_cause(error) {
-            Error::Io { .. } => self.is_faulty,
+            _ if matches!(error, Error::Stopped { .. }) && !self.may_stop => false,
+            Error::Io { .. } | Error::Exhausted { .. } => self.is_faulty,
             Error::NoSpace { .. } => self.is_faulty || self.is_cramped,
             _ => false,
         };
@@ -213,6 +264,7 @@ impl World {
         if is_clean && self.dice.one_in(3) {
             self.sim.power_cut();
             self.change_machine();
+            self.spoil_a_state_copy();
         }
         self.open();
         if is_clean && !self.is_faulty && self.tally.crash_states == crashes {
@@ -224,7 +276,7 @@ impl World {
         self.sim.kill();
         self.drop_handles();
         self.examine_forks();
-        self.is_faulty = false;
+        (self.is_faulty, self.may_stop) = (false, false);
         let style = cuts_power.then(|| self.sim.power_cut());
         self.diary.push(format!("crash, power cut {style:?}"));
         self.tally.crash_states += 1;
@@ -236,6 +288,9 @@ impl World {
         self.end_process(cuts_power);
         if cuts_power && self.dice.one_in(16) {
             self.change_machine();
+        }
+        if cuts_power && self.plan.faults && self.dice.one_in(8) {
+            self.wear_the_disk();
         }
         self.open();
         cuts_power
