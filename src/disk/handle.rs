@@ -145,7 +145,7 @@ impl Handle {
 
     /// `buf` and `offset` are aligned.
     pub fn read_at(&self, buf: &mut [u8], offset: u64) -> Result<usize> {
-        if let Some(read) = self.try_read_at(buf, offset)? {
+        if let Some(read) = self.try_read(offset, |file| file.read_at(buf, offset))? {
             return Ok(read);
         }
         let len = self.size()?.saturating_sub(offset).min(buf.len() as u64) as usize;
@@ -161,7 +161,7 @@ impl Handle {
 
     fn read_sector(&self, buf: &mut [u8], offset: u64) -> Result<()> {
         for _ in 0..READ_ATTEMPTS {
-            if self.try_read_at(buf, offset)?.is_some() {
+            if self.try_read(offset, |file| file.read_sector(buf, offset))?.is_some() {
                 return Ok(());
             }
         }
@@ -172,8 +172,12 @@ impl Handle {
     }
 
     /// `None` if the device could not read some of it.
-    fn try_read_at(&self, buf: &mut [u8], offset: u64) -> Result<Option<usize>> {
-        match outlast_shortage(|| self.look("read", self.file.read_at(buf, offset))) {
+    fn try_read(
+        &self,
+        offset: u64,
+        mut read: impl FnMut(&dyn File) -> io::Result<usize>,
+    ) -> Result<Option<usize>> {
+        match outlast_shortage(|| self.look("read", read(&*self.file))) {
             Err(Error::Io { cause, .. }) if is_unreadable(&cause) => Ok(None),
             read => read.map(Some).map_err(|error| error.at(offset)),
         }

@@ -144,6 +144,12 @@ pub trait File: Debug + Send + Sync {
     /// Fills `buf` from `offset` and returns the bytes read: fewer only at the end of the file.
     fn read_at(&self, buf: &mut [u8], offset: u64) -> io::Result<usize>;
 
+    /// Reads within one sector, after a read that included it has failed. A cache reads many
+    /// sectors as one and fails them as one, so this must go past it.
+    fn read_sector(&self, buf: &mut [u8], offset: u64) -> io::Result<usize> {
+        self.read_at(buf, offset)
+    }
+
     /// Writes all of `buf` at `offset`. After a failure any part of it may have been written.
     fn write_at(&self, buf: &[u8], offset: u64) -> io::Result<()>;
 

@@ -1,7 +1,8 @@
 //! Real processes and real file systems.
 //!
-//! The tests that mount anything need root, `xfs_io`, `mkfs.ext4` and `mkfs.xfs`, and say that they
-//! are skipped otherwise. For a long run, set how many kills or cuts each test makes:
+//! The tests that mount anything need root, `xfs_io`, and `mkfs` for ext4, XFS and btrfs. Without
+//! those they say that they are skipped, or fail if the variable `CI` is set. For a long run, set how
+//! many kills or cuts each test makes:
 //!
 //! ```text
 //! RAFT_DISK_ROUNDS=50 cargo test --test systems -- --nocapture
@@ -17,6 +18,7 @@ mod child;
 mod crashes;
 mod full;
 mod ledger;
+mod owner;
 mod process;
 mod volume;
 

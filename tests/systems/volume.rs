@@ -1,53 +1,74 @@
 //! A file system of the test's own, in an image in a temporary directory.
 
+use std::env;
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use raft_disk::fs::SECTOR;
 use tempfile::TempDir;
 
-#[derive(Clone, Copy, Debug)]
+use crate::kit::{eventually, noise};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
     Ext4,
+    /// The smallest volume that a store supports.
+    SmallExt4,
     Xfs,
+    /// It checks what it reads, so it can be made to fail reads for good.
+    Btrfs,
 }
 
 /// `mount -o loop` ties the loop device to the mount, so unmounting detaches it too.
 pub struct Volume {
     dir: TempDir,
+    kind: Kind,
 }
 
-fn run(command: &mut Command) -> Result<(), String> {
+pub fn run(command: &mut Command) -> Result<(), String> {
     let output = command.output().map_err(|error| format!("{command:?}: {error}"))?;
     let complaint = || format!("{command:?}: {}", String::from_utf8_lossy(&output.stderr).trim());
     output.status.success().then_some(()).ok_or_else(complaint)
 }
 
+/// Says that a test cannot run on this machine. In CI that is a failure.
+pub fn skip(why: String) {
+    assert!(env::var_os("CI").is_none(), "this test would be skipped: {why}");
+    // Not `eprintln`, which the harness would hide.
+    _ = writeln!(io::stderr(), "skipped: {why}");
+}
+
 impl Volume {
-    /// `None`, with the reason printed, on a machine where this user cannot make one.
+    /// `None` on a machine where this user cannot make one.
     pub fn create(kind: Kind) -> Option<Self> {
-        // Not `eprintln`, which the harness would hide.
-        let skip = |why| _ = writeln!(io::stderr(), "skipped on {kind:?}: {why}");
-        Self::try_create(kind).map_err(skip).ok()
+        Self::try_create(kind).map_err(|why| skip(format!("on {kind:?}, {why}"))).ok()
     }
 
     fn try_create(kind: Kind) -> Result<Self, String> {
-        let volume = Volume { dir: tempfile::tempdir().unwrap() };
+        let volume = Volume { dir: tempfile::tempdir().unwrap(), kind };
         fs::create_dir(volume.root()).unwrap();
         if volume.dir.path().metadata().unwrap().uid() != 0 {
             return Err("mounting needs root".into());
         }
         run(Command::new("xfs_io").arg("-V"))?;
+        let journaled = &["-b", "4096", "-O", "has_journal"][..];
         let (mkfs, options, mebibytes) = match kind {
-            Kind::Ext4 => ("mkfs.ext4", &["-q", "-b", "4096", "-O", "has_journal"][..], 128),
-            Kind::Xfs => ("mkfs.xfs", &["-q"][..], 300),
+            Kind::Ext4 => ("mkfs.ext4", journaled, 128),
+            Kind::SmallExt4 => ("mkfs.ext4", journaled, 16),
+            Kind::Xfs => ("mkfs.xfs", &["-m", "reflink=1"][..], 300),
+            Kind::Btrfs => ("mkfs.btrfs", &["--mixed"][..], 96),
         };
         File::create(volume.image()).unwrap().set_len(mebibytes << 20).unwrap();
-        run(Command::new(mkfs).args(options).arg(volume.image()))?;
+        run(Command::new(mkfs).arg("-q").args(options).arg(volume.image()))?;
         volume.mount()?;
         Ok(volume)
+    }
+
+    pub fn kind(&self) -> Kind {
+        self.kind
     }
 
     fn image(&self) -> PathBuf {
@@ -76,9 +97,30 @@ impl Volume {
     }
 
     pub fn remount(&self) {
+        self.while_unmounted(|| ());
+    }
+
+    fn while_unmounted(&self, work: impl FnOnce()) {
         // A child that another test is just starting holds copies of this process's descriptors.
-        crate::kit::eventually("the volume was free", || self.unmount().is_ok());
+        eventually("the volume was free", || self.unmount().is_ok());
+        work();
         self.mount().unwrap();
+    }
+
+    /// On btrfs, makes every read of these sectors fail with `EIO` until they are written again.
+    pub fn make_unreadable(&self, sectors: &[(PathBuf, u64)]) {
+        let marker = noise(fastrand::u64(..), SECTOR);
+        overwrite(sectors, &marker);
+        self.while_unmounted(|| {
+            let image = fs::read(self.image()).unwrap();
+            let marked = image.chunks(SECTOR).enumerate().filter(|(_, sector)| *sector == marker);
+            let places = marked.map(|(number, _)| (self.image(), (number * SECTOR) as u64));
+            overwrite(&Vec::from_iter(places), &[!marker[0]]);
+        });
+        for (path, offset) in sectors {
+            let read = File::open(path).unwrap().read_at(&mut [0], *offset);
+            assert_eq!(read.unwrap_err().raw_os_error(), Some(5), "{path:?} at {offset}");
+        }
     }
 
     fn unmount(&self) -> Result<(), String> {
@@ -91,5 +133,12 @@ impl Drop for Volume {
         if self.is_mounted() && self.unmount().is_err() {
             _ = run(Command::new("umount").arg("--lazy").arg(self.root()));
         }
+    }
+}
+
+pub fn overwrite(places: &[(PathBuf, u64)], bytes: &[u8]) {
+    for (path, offset) in places {
+        let file = File::options().write(true).open(path).unwrap();
+        file.write_all_at(bytes, *offset).and_then(|()| file.sync_all()).unwrap();
     }
 }

@@ -26,6 +26,17 @@ pub fn bypass_cache(file: &File, mode: Mode, buffered: bool) -> io::Result<()> {
     Ok(())
 }
 
+/// The cache holds a file in pieces of up to 2 MiB, and one bad sector fails its whole piece. Once
+/// that is dropped, a read without read-ahead takes only the page that it needs.
+pub fn without_read_ahead<T>(file: &File, read: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    let advise = |advice| rustix::fs::fadvise(file, 0, None, advice);
+    advise(Advice::DontNeed)?;
+    advise(Advice::Random)?;
+    let result = read();
+    advise(Advice::Normal)?;
+    result
+}
+
 fn set_direct(file: &File) -> io::Result<bool> {
     match rustix::fs::fcntl_setfl(file, OFlags::DIRECT) {
         Err(Errno::INVAL) => Ok(false),

@@ -178,6 +178,10 @@ impl File for OsFile {
         Ok(filled)
     }
 
+    fn read_sector(&self, buf: &mut [u8], offset: u64) -> io::Result<usize> {
+        flavour::without_read_ahead(&self.file, || self.read_at(buf, offset))
+    }
+
     fn write_at(&self, buf: &[u8], offset: u64) -> io::Result<()> {
         self.file.write_all_at(buf, offset)?;
         if self.syncs_writes { self.sync() } else { Ok(()) }

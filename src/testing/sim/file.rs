@@ -4,7 +4,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::MutexGuard;
 
-use super::errno;
+use super::{PAGE, errno};
 
 use super::content::pages;
 use super::disk::WHOLE_FILE;
@@ -117,20 +117,30 @@ impl SimFile {
         }
         machine.disk.set_len(self.id, len)
     }
-}
 
-impl File for SimFile {
-    fn read_at(&self, buf: &mut [u8], offset: u64) -> io::Result<usize> {
+    /// Fails if anything is unreadable in the pieces of `unit` bytes that it touches.
+    fn read(&self, buf: &mut [u8], offset: u64, unit: u64) -> io::Result<usize> {
         let mut machine = self.begin(Op::Read)?;
         self.check_alignment(buf, offset)?;
         let content = machine.disk.content(self.id);
-        let wanted = pages(offset..offset.saturating_add(buf.len() as u64));
-        if content.unreadable.range(wanted).next().is_some() {
+        let end = offset.saturating_add(buf.len() as u64).saturating_add(unit - 1);
+        if content.unreadable.range(offset / unit * unit..end / unit * unit).next().is_some() {
             return Err(errno::device_failed());
         }
         let read = content.read(buf, offset, self.direct);
         machine.stats.bytes_read += read as u64;
         Ok(read)
+    }
+}
+
+impl File for SimFile {
+    fn read_at(&self, buf: &mut [u8], offset: u64) -> io::Result<usize> {
+        // Linux reads into its cache in pieces of many pages.
+        self.read(buf, offset, if self.direct { PAGE as u64 } else { 16 * PAGE as u64 })
+    }
+
+    fn read_sector(&self, buf: &mut [u8], offset: u64) -> io::Result<usize> {
+        self.read(buf, offset, PAGE as u64)
     }
 
     fn write_at(&self, buf: &[u8], offset: u64) -> io::Result<()> {
