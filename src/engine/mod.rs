@@ -76,7 +76,7 @@ pub struct Engine {
 
 impl Engine {
     /// For snapshots and backups. A call on it that finds the disk full has spare room given back.
-    pub fn dir(&self) -> &Dir {
+    pub fn snapshot_dir(&self) -> &Dir {
         &self.snapshot_dir
     }
 

@@ -20,7 +20,7 @@ impl Store {
     pub fn backup(&self, to: impl AsRef<Path>) -> Result<Info> {
         let engine = self.engine();
         let Capture { groups, identity, next_segment, next_epoch } = engine.capture()?;
-        let view = StoreView::new(engine.dir(), groups);
+        let view = StoreView::new(engine.snapshot_dir(), groups);
         let state = State { identity, next_segment, next_epoch, ..State::default() };
         let inspector = Inspector::new(self.path()).options(engine.options().clone());
         inspector.copy_store(&view, &state, to.as_ref())

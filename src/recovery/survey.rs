@@ -34,7 +34,7 @@ pub struct SegmentSurvey {
 #[derive(Debug)]
 pub enum Content {
     Indexed(Vec<Run>, Lists),
-    Scanned(Scan),
+    Scanned(Box<Scan>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -101,9 +101,9 @@ fn survey_segment(
     } else if let Some(end) = closed_at
         && let Some(index) = segment::load_index(&file, salt, end.into())?
     {
-        Content::Scanned(as_if_scanned(&file, state, index, end.into()))
+        Content::Scanned(as_if_scanned(&file, state, index, end.into()).into())
     } else {
-        Content::Scanned(Scan::of(file, salt, end.or(closed_at).map(u64::from))?)
+        Content::Scanned(Scan::of(file, salt, end.or(closed_at).map(u64::from))?.into())
     };
     Ok(SegmentSurvey { len, bad_header, content })
 }

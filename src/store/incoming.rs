@@ -74,7 +74,7 @@ impl DiskStorage {
     ) -> Result<IncomingSnapshot> {
         let (header, len) = Header::described_by(snapshot)
             .map_err(|Malformed(reason)| Error::Invalid { what: "snapshot", reason })?;
-        let (engine, dir) = (self.engine(), self.engine().dir());
+        let (engine, dir) = (self.engine(), self.engine().snapshot_dir());
         limits::check(
             "a snapshot's size",
             len.unwrap_or(0),
@@ -149,12 +149,12 @@ impl IncomingSnapshot {
         };
         let (engine, whole) = (self.storage.engine(), Name::Snapshot(self.name, Stage::Whole));
         file.finish()?;
-        engine.dir().rename(self.file(), engine.dir(), whole)?;
+        engine.snapshot_dir().rename(self.file(), engine.snapshot_dir(), whole)?;
         let header = self.expected.header.clone();
         let Header { id, index, term, .. } = header;
         let info = SnapshotInfo { id, file: self.name.file, index, term, len: self.stream.offset };
         let stage = |()| engine.stage_snapshot(&self.storage.group, header, info);
-        engine.dir().sync().and_then(stage).inspect_err(|_| engine.discard(whole))?;
+        engine.snapshot_dir().sync().and_then(stage).inspect_err(|_| engine.discard(whole))?;
         self.phase = Phase::Staged;
         Ok(())
     }
@@ -189,7 +189,7 @@ impl IncomingSnapshot {
         }
         self.phase = Phase::Failed;
         let end = self.stream.offset;
-        let file = self.storage.engine().dir().open(self.file(), Mode::Write)?;
+        let file = self.storage.engine().snapshot_dir().open(self.file(), Mode::Write)?;
         file.sync()?;
         self.phase = Phase::Writing(Appender::new(file, end)?);
         Ok(true)
@@ -215,7 +215,7 @@ impl IncomingSnapshot {
         if let Err(why) = accepted {
             return Err(self.refusal(why));
         }
-        engine.dir().meters().snapshot_bytes_received.add(part.len() as u64);
+        engine.snapshot_dir().meters().snapshot_bytes_received.add(part.len() as u64);
         file.write(part).inspect_err(|_| self.phase = Phase::Failed)
     }
 
@@ -266,7 +266,9 @@ impl Drop for IncomingSnapshot {
             Phase::Writing(_) | Phase::Failed => None,
         };
         let engine = self.storage.engine();
-        if !self.storage.group.end_arrival(left) && engine.dir().remove(self.file()).is_err() {
+        if !self.storage.group.end_arrival(left)
+            && engine.snapshot_dir().remove(self.file()).is_err()
+        {
             engine.discard(self.file());
         }
     }

@@ -78,7 +78,7 @@ impl Store {
     /// Where the store's directory was when it was opened. The store stays with the directory if that
     /// is renamed.
     pub fn path(&self) -> &Path {
-        self.engine().dir().path()
+        self.engine().snapshot_dir().path()
     }
 
     /// The identity that the store was created with, or that the operator has given it since.
@@ -155,7 +155,7 @@ impl Store {
 
     /// [`Stats::snapshots_in_progress`] alone, which is cheap enough to ask for at any time.
     pub fn snapshots_in_progress(&self) -> u64 {
-        self.engine().dir().meters().snapshots_in_progress.read()
+        self.engine().snapshot_dir().meters().snapshots_in_progress.read()
     }
 
     /// Does a little of the work that the store's threads would, and tells whether there was any.

@@ -112,7 +112,7 @@ impl DiskStorage {
         let (header, _) = Header::described_by(snapshot).map_err(|_| missing())?;
         let (info, held) = self.group.published_snapshot(Some(header.id))?.ok_or_else(missing)?;
         let pin = self.group.pin(info.index);
-        let parts = FileReader::open_published(self.engine().dir(), *held, &info)
+        let parts = FileReader::open_published(self.engine().snapshot_dir(), *held, &info)
             .map(FileReader::into_parts)
             .inspect_err(|error| self.note_damage(error, &info))?;
         let source = Source::File { parts: Box::new(parts), info, checksum: 0, _held: held };
@@ -217,7 +217,7 @@ impl OutgoingSnapshot {
         };
         self.offset += part.len() as u64;
         engine.throttle().charge(part.len());
-        engine.dir().meters().snapshot_bytes_sent.add(part.len() as u64);
+        engine.snapshot_dir().meters().snapshot_bytes_sent.add(part.len() as u64);
         Poll::Ready(Ok(Some(part).filter(|part| !part.is_empty())))
     }
 }

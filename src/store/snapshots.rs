@@ -41,7 +41,7 @@ impl DiskStorage {
     /// Opens the newest snapshot, if there is one.
     pub fn open_snapshot(&self) -> Result<Option<SnapshotReader>> {
         let Some((info, file)) = self.group.published_snapshot(None)? else { return Ok(None) };
-        SnapshotReader::open(self.engine().dir(), file, &info).map(Some)
+        SnapshotReader::open(self.engine().snapshot_dir(), file, &info).map(Some)
     }
 
     /// Raft's need for a snapshot that is missing, too old, or lacks the recipient.

@@ -57,7 +57,7 @@ impl DiskStorage {
     /// ```
     pub fn create_snapshot(&self, index: u64) -> Result<SnapshotWriter> {
         let mut writer = self.begin_snapshot(index)?;
-        let dir = self.engine().dir();
+        let dir = self.engine().snapshot_dir();
         let name = SnapshotName { group: self.group.id(), index, file: dir.random() };
         let temporary = *writer.unfinished.insert(Name::Snapshot(name, Stage::Writing));
         writer.start(Target::File(Appender::new(dir.create(temporary, Mode::Write)?, 0)?, name))?;
@@ -83,7 +83,7 @@ impl DiskStorage {
     }
 
     fn begin_snapshot(&self, index: u64) -> Result<SnapshotWriter> {
-        self.engine().dir().meters().snapshots_in_progress.add(1);
+        self.engine().snapshot_dir().meters().snapshots_in_progress.add(1);
         // From here on, its drop ends the request however the attempt ends.
         let mut writer = SnapshotWriter {
             storage: self.clone(),
@@ -93,7 +93,7 @@ impl DiskStorage {
             target: Target::Failed,
             unfinished: None,
         };
-        let id = self.engine().dir().random();
+        let id = self.engine().snapshot_dir().random();
         writer.header = self.group.snapshot_header(id, index)?;
         self.set_commit(index)?;
         Ok(writer)
@@ -129,7 +129,7 @@ impl SnapshotWriter {
             Target::Follower(pipe) => return pipe.finish(),
             Target::Failed => return Err(Error::SnapshotAbandoned { index: self.header.index }),
         };
-        let dir = self.storage.engine().dir();
+        let dir = self.storage.engine().snapshot_dir();
         file.finish()?;
         dir.rename(Name::Snapshot(name, Stage::Writing), dir, Name::Snapshot(name, Stage::Whole))?;
         self.unfinished = Some(Name::Snapshot(name, Stage::Whole));
@@ -155,7 +155,12 @@ impl SnapshotWriter {
         let state = self.chunk.split().freeze();
         let compress = self.storage.engine().options().compress_snapshots;
         self.put(|stream, out| stream.put_chunk(out, &state, compress))?;
-        self.storage.engine().dir().meters().snapshot_bytes_written.add(state.len() as u64);
+        self.storage
+            .engine()
+            .snapshot_dir()
+            .meters()
+            .snapshot_bytes_written
+            .add(state.len() as u64);
         Ok(())
     }
 
@@ -201,9 +206,11 @@ impl Write for SnapshotWriter {
 impl Drop for SnapshotWriter {
     fn drop(&mut self) {
         let engine = self.storage.engine();
-        engine.dir().meters().snapshots_in_progress.add(-1);
+        engine.snapshot_dir().meters().snapshots_in_progress.add(-1);
         self.target = Target::Failed;
-        if let Some(name) = self.unfinished.filter(|&name| engine.dir().remove(name).is_err()) {
+        if let Some(name) =
+            self.unfinished.filter(|&name| engine.snapshot_dir().remove(name).is_err())
+        {
             engine.discard(name);
         }
         self.storage.group.reopen_snapshot_request();

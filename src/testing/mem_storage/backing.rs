@@ -152,7 +152,7 @@ impl Backing {
         let (index, term, membership) = (metadata.index, metadata.term, metadata.get_conf_state());
         let mut hard_state = self.stored().hard_state;
         (hard_state.term, hard_state.commit) = (hard_state.term.max(term), index);
-        let id = self.disk().engine().dir().random();
+        let id = self.disk().engine().snapshot_dir().random();
         let header = Header { id, index, term, membership: membership.into() };
         match self.receive(&header, &hard_state) {
             Err(Error::Invalid { .. } | Error::OverwritesCommitted { .. }) => {

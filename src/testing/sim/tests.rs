@@ -332,7 +332,8 @@ fn an_unreadable_page_stays_so_until_it_is_written_whole() {
     sim.make_unreadable("/f", 100).unwrap();
     file.write_at(&[2; 512], 0).unwrap();
     assert!(file.read_at(&mut [0; 2], PAGE as u64 - 1).is_err());
-    file.read_at(&mut [0], PAGE as u64).unwrap();
+    assert!(file.read_at(&mut [0], PAGE as u64).is_err(), "a cache fails the neighbours too");
+    file.read_sector(&mut [0], PAGE as u64).unwrap();
     file.write_at(&[2; PAGE], 0).unwrap();
     file.read_at(&mut [0], 0).unwrap();
 }
