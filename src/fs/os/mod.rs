@@ -1,7 +1,11 @@
 //! The operating system's files. All code for a particular system is in this folder.
 
-#[cfg_attr(unix, path = "unix.rs")]
+mod file;
+#[cfg_attr(unix, path = "unix/mod.rs")]
+#[cfg_attr(windows, path = "windows/mod.rs")]
 mod system;
+#[cfg(test)]
+mod tests;
 
 use std::any::Any;
 use std::io;

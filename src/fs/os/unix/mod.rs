@@ -3,7 +3,6 @@
 use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::io;
-use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, fchown};
 use std::path::Path;
@@ -12,15 +11,28 @@ use rustix::fd::AsFd;
 use rustix::fs::{AtFlags, CWD, FileType, OFlags};
 use rustix::io::{Errno, retry_on_intr};
 
+use super::file::{OsFile, not_a_file};
 use super::os_directory;
 use crate::fs::{Access, Directory, File, Lock, Metadata, Mode, Owner};
 
 #[cfg_attr(target_os = "linux", path = "linux.rs")]
+#[cfg_attr(target_vendor = "apple", path = "macos.rs")]
+#[cfg_attr(not(any(target_os = "linux", target_vendor = "apple")), path = "plain.rs")]
 mod flavour;
 
-pub use flavour::UNREADABLE;
+#[cfg(target_os = "linux")]
+pub use flavour::without_read_ahead;
+pub use flavour::{UNREADABLE, allocate, unshare};
 
 pub const NO_DESCRIPTORS: &[i32] = &[libc::EMFILE, libc::ENFILE];
+
+pub fn read_at(file: &fs::File, buf: &mut [u8], offset: u64) -> io::Result<usize> {
+    file.read_at(buf, offset)
+}
+
+pub fn write_all_at(file: &fs::File, buf: &[u8], offset: u64) -> io::Result<()> {
+    file.write_all_at(buf, offset)
+}
 
 #[derive(Debug)]
 pub struct OsDirectory {
@@ -67,7 +79,7 @@ impl Directory for OsDirectory {
         // Without NONBLOCK, opening a pipe would wait for its other end.
         let file = open_at(&self.dir, name, flags | OFlags::NONBLOCK | OFlags::NOCTTY)?;
         if !file.metadata()?.is_file() {
-            return Err(io::Error::new(io::ErrorKind::InvalidInput, "it is not a regular file"));
+            return Err(not_a_file());
         }
         rustix::fs::fcntl_setfl(&file, OFlags::empty())?;
         if mode != Mode::Read {
@@ -115,6 +127,7 @@ impl Directory for OsDirectory {
         Ok(names)
     }
 
+    /// On macOS this is `F_FULLFSYNC`, as for files.
     fn sync(&self) -> io::Result<()> {
         self.dir.sync_all()
     }
@@ -130,7 +143,7 @@ impl Directory for OsDirectory {
     }
 
     fn free_bytes(&self) -> io::Result<u64> {
-        match rustix::fs::fstatvfs(&self.dir) {
+        match flavour::volume(&self.dir) {
             // A volume without a size, such as ramfs, reports no blocks at all.
             Ok(volume) if volume.f_blocks > 0 => {
                 let is_root = rustix::process::geteuid().is_root();
@@ -150,61 +163,5 @@ impl Drop for DirLock {
     // Closing is not enough: a child between fork and exec shares the descriptor.
     fn drop(&mut self) {
         let _ = self.0.unlock();
-    }
-}
-
-#[derive(Debug)]
-struct OsFile {
-    file: fs::File,
-    /// Durable writes were asked for, and the descriptor does not give them by itself.
-    syncs_writes: bool,
-}
-
-impl File for OsFile {
-    fn read_at(&self, buf: &mut [u8], offset: u64) -> io::Result<usize> {
-        let mut filled = 0;
-        while filled < buf.len() {
-            match self.file.read_at(&mut buf[filled..], offset + filled as u64) {
-                Ok(0) => break,
-                Ok(read) => filled += read,
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                Err(error) => return Err(error),
-            }
-            // A direct read cannot go on from the middle of a sector, where a file may end.
-            if filled < buf.len() && offset + filled as u64 >= self.size()? {
-                break;
-            }
-        }
-        Ok(filled)
-    }
-
-    fn read_sector(&self, buf: &mut [u8], offset: u64) -> io::Result<usize> {
-        flavour::without_read_ahead(&self.file, || self.read_at(buf, offset))
-    }
-
-    fn write_at(&self, buf: &[u8], offset: u64) -> io::Result<()> {
-        self.file.write_all_at(buf, offset)?;
-        if self.syncs_writes { self.sync() } else { Ok(()) }
-    }
-
-    fn sync(&self) -> io::Result<()> {
-        self.file.sync_data()
-    }
-
-    fn size(&self) -> io::Result<u64> {
-        Ok(self.file.metadata()?.len())
-    }
-
-    fn truncate(&self, len: u64) -> io::Result<()> {
-        self.file.set_len(len)
-    }
-
-    fn allocate(&self, len: u64) -> io::Result<()> {
-        let size = self.size()?;
-        if len <= size { Ok(()) } else { flavour::allocate(&self.file, size..len) }
-    }
-
-    fn unshare(&self, range: Range<u64>) -> io::Result<()> {
-        if range.is_empty() { Ok(()) } else { flavour::unshare(&self.file, range) }
     }
 }
