@@ -2,8 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use raft_disk::testing::SimFileSystem;
@@ -72,6 +70,7 @@ fn a_path_to_a_file_is_refused_and_says_so() {
 }
 
 #[test]
+#[cfg(unix)]
 fn a_path_to_a_pipe_is_refused_without_blocking() {
     let dir = tempdir().unwrap();
     let pipe = dir.path().join("pipe");
@@ -97,7 +96,9 @@ fn a_relative_path_stays_valid_when_the_working_directory_changes() {
 }
 
 #[test]
+#[cfg(target_os = "linux")] // macOS and Windows refuse such a name.
 fn odd_bytes_in_a_path_work_and_are_printed_inert() {
+    use std::os::unix::ffi::OsStrExt;
     let dir = tempdir().unwrap();
     let path = dir.path().join(std::ffi::OsStr::from_bytes(b"a \n\x1b[2J\xff"));
     let _storage = DiskStorage::create(&path).unwrap();
@@ -106,7 +107,9 @@ fn odd_bytes_in_a_path_work_and_are_printed_inert() {
 }
 
 #[test]
+#[cfg(unix)]
 fn directories_and_files_are_private_to_their_owner() {
+    use std::os::unix::fs::PermissionsExt;
     let dir = tempdir().unwrap();
     let path = dir.path().join("parent/store");
     let storage = DiskStorage::create(&path).unwrap();

@@ -52,7 +52,10 @@ fn a_second_open_is_refused_until_the_last_handle_is_dropped() {
     let alias = dir.path().join("alias");
     let path = dir.path().join("store");
     drop(DiskStorage::create(&path).unwrap());
+    #[cfg(unix)]
     std::os::unix::fs::symlink(&path, &alias).unwrap();
+    #[cfg(windows)] // Making a link takes a privilege there.
+    let alias = alias.with_file_name("STORE");
     for index in 1..=20 {
         let storage = DiskStorage::open(&path).unwrap();
         let (clone, pending) =

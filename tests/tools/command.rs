@@ -1,7 +1,6 @@
 //! The command, as a shell sees it.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -110,7 +109,9 @@ fn dump_decodes_changes_and_keeps_payloads_inert() {
 }
 
 #[test]
+#[cfg(unix)]
 fn looking_and_planning_work_on_a_read_only_copy_and_change_nothing() {
+    use std::os::unix::fs::PermissionsExt;
     let shell = Shell::new();
     let (dir, mode) = (shell.path("node"), fs::Permissions::from_mode);
     let before = files(&dir);
