@@ -98,6 +98,8 @@ fn add_index_by_copying(dir: &Dir, segment: &Segment, index: &[u8]) -> Result<()
         file.pad();
         file.finish()?;
         old.ensure_readable(0..end)?;
+        // Not every volume on Windows lets an open file be replaced.
+        drop(old);
         dir.rename(new, dir, *segment.name)?;
         dir.sync()
     };
