@@ -39,14 +39,14 @@ struct Shared {
     is_closed: RwLock<bool>,
 }
 
-pub fn absolute(path: &Path) -> Result<PathBuf> {
-    std::path::absolute(path).map_err(|cause| Error::io("resolve", path, cause))
+pub fn absolute(fs: &dyn FileSystem, path: &Path) -> Result<PathBuf> {
+    fs.absolute(path).map_err(|cause| Error::io("resolve", path, cause))
 }
 
 impl Dir {
     /// Opens a directory that exists.
     pub fn new(fs: &Arc<dyn FileSystem>, path: &Path) -> Result<Self> {
-        let path = absolute(path)?;
+        let path = absolute(&**fs, path)?;
         let handle = fs.open_dir(&path).map_err(|cause| {
             let is_ours = path.file_name().and_then(Name::parse).is_some();
             let reason = match cause.kind() {
@@ -76,7 +76,7 @@ impl Dir {
 
     /// Opens a directory, which is created first if need be, durably and with any missing parent.
     pub fn establish(fs: &Arc<dyn FileSystem>, path: &Path, owner: Option<Owner>) -> Result<Self> {
-        let path = absolute(path)?;
+        let path = absolute(&**fs, path)?;
         let Some((parent, name)) = path.parent().zip(path.file_name()) else {
             return Dir::new(fs, &path);
         };

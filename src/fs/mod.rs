@@ -13,7 +13,7 @@ use std::ffi::OsString;
 use std::fmt::Debug;
 use std::io;
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 pub use os::OsFileSystem;
 pub(crate) use os::{NO_DESCRIPTORS, UNREADABLE, huge_pages};
@@ -81,8 +81,15 @@ pub struct Metadata {
 /// and those that it leads to. An unreadable sector and a lack of descriptors are the operating
 /// system's own errors, such as `EIO` and `EMFILE`.
 pub trait FileSystem: Debug + Send + Sync + 'static {
-    /// Opens a directory that exists. The handle stays with it if it is renamed.
+    /// Opens a directory that exists. The handle stays with it if it is renamed, or else keeps it
+    /// from being renamed or replaced.
     fn open_dir(&self, path: &Path) -> io::Result<Box<dyn Directory>>;
+
+    /// The full form of a path, by which errors and reports name it. It is here because a simulation
+    /// has neither the process's working directory nor its drive.
+    fn absolute(&self, path: &Path) -> io::Result<PathBuf> {
+        std::path::absolute(path)
+    }
 
     /// An unpredictable number, for salts and ids. It is here so that a simulation can be replayed.
     fn random(&self) -> u64 {

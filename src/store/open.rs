@@ -1,6 +1,6 @@
 //! Creating and opening.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::{DiskStorage, Owner, Store};
@@ -64,13 +64,17 @@ impl Options {
 
     fn validate_for(&self, path: &Path) -> Result<()> {
         self.validate()?;
-        if self.archive.as_deref().map(absolute).transpose()? == Some(absolute(path)?) {
+        if self.absolute_archive()? == Some(absolute(&*self.file_system, path)?) {
             return Err(Error::Invalid {
                 what: "option",
                 reason: "the archive is the store's own directory",
             });
         }
         Ok(())
+    }
+
+    fn absolute_archive(&self) -> Result<Option<PathBuf>> {
+        self.archive.as_deref().map(|path| absolute(&*self.file_system, path)).transpose()
     }
 
     fn establish(&self, path: &Path, group: Option<u64>, if_exists: IfExists) -> Result<Store> {
@@ -95,7 +99,7 @@ impl Options {
 
     fn start(&self, dir: Dir, lock: Lock, is_new: bool) -> Result<Store> {
         // Resolved now, because the process may change its working directory.
-        let archive = self.archive.as_deref().map(absolute).transpose()?;
+        let archive = self.absolute_archive()?;
         let engine = Engine::open(dir, lock, Options { archive, ..self.clone() }, is_new)?;
         Ok(Store(Arc::new(Owner(engine))))
     }

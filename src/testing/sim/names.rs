@@ -13,7 +13,7 @@ use super::errno;
 
 use super::cut::{Cut, Fate, Stamp};
 
-/// An absolute path with no `.` or `..` in it.
+/// An absolute path with no drive, `.` or `..` in it. Its separator is `/` on every system.
 pub type Name = Arc<Path>;
 pub type FileId = u64;
 
@@ -23,7 +23,10 @@ pub fn name(path: &Path) -> Name {
     let mut name = PathBuf::from(if path.as_os_str().is_empty() { "" } else { "/" });
     for component in path.components() {
         match component {
-            Component::Normal(part) => name.push(part),
+            Component::Normal(part) => {
+                let separator = if name.as_os_str() == "/" { "" } else { "/" };
+                name.as_mut_os_string().extend([separator.as_ref(), part]);
+            }
             Component::ParentDir => drop(name.pop()),
             _ => {}
         }

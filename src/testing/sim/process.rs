@@ -1,7 +1,7 @@
 //! The disk as one process sees it.
 
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::MutexGuard;
 
 use super::directory::SimDirectory;
@@ -56,6 +56,10 @@ impl FileSystem for SimProcess {
         let mut machine = self.begin(Op::Open, &[&dir])?;
         machine.disk.names().dir(&dir)?;
         Ok(Box::new(SimDirectory::new(self.clone(), machine.hold(dir, None))))
+    }
+
+    fn absolute(&self, path: &Path) -> io::Result<PathBuf> {
+        Ok(name(path).to_path_buf())
     }
 
     fn random(&self) -> u64 {
