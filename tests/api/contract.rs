@@ -131,7 +131,7 @@ fn a_failed_read_is_neither_compacted_nor_unavailable_and_names_file_and_offset(
     let error = read(&storage, 2..=3).unwrap_err();
     assert!(matches!(error, raft::Error::Store(StorageError::Other(_))));
     let (printed, path) = (format!("{error:?}"), sim.files_ending("log").remove(0));
-    assert!(printed.contains(path.to_str().unwrap()), "{printed}");
+    assert!(printed.contains(path.file_name().unwrap().to_str().unwrap()), "{printed}");
     assert!(printed.contains("offset 4128: a sector is unreadable; entries 2 to 2"), "{printed}");
     assert!(read(&storage, 3..=3).unwrap() == entries(3..=3, 1, 1000));
 }

@@ -151,7 +151,7 @@ fn damage_found_at_open_names_file_offset_and_entries_and_changes_nothing() {
     let Damage { path, offset, entries, .. } = damage(&error);
     assert_eq!((&path, offset), (&write.path, write.range.start as u64));
     assert_eq!(*entries.unwrap().start(), 4);
-    for fact in [path.to_str().unwrap(), &format!("offset {offset}"), "entries 4 to 4"] {
+    for fact in [&*format!("{path:?}"), &format!("offset {offset}"), "entries 4 to 4"] {
         assert!(error.to_string().contains(fact), "{error}");
     }
     assert!(sim.image() == image);
@@ -167,7 +167,7 @@ fn damage_found_by_a_read_names_file_offset_and_entries_in_what_raft_prints() {
     assert_eq!(path, write.path);
     assert!(write.range.contains(&(offset as usize)));
     assert!(lost.unwrap().contains(&4));
-    for fact in [path.to_str().unwrap(), &format!("offset {offset}"), "entries "] {
+    for fact in [&*format!("{path:?}"), &format!("offset {offset}"), "entries "] {
         assert!(printed.contains(fact), "{printed}");
     }
 }

@@ -1,9 +1,11 @@
 //! Directories that are renamed, deleted or copied, and names that are not files.
 
 use raft::Storage;
+#[cfg(unix)]
+use raft_disk::Options;
 use raft_disk::inspect::Inspector;
 use raft_disk::testing::SimFileSystem;
-use raft_disk::{DamageKind, Error, Health, Options};
+use raft_disk::{DamageKind, Error, Health};
 
 use crate::kit::*;
 
