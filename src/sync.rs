@@ -64,4 +64,8 @@ impl Condvar {
     pub fn notify_one(&self) {
         self.0.notify_one();
     }
+
+    pub fn notify_all(&self) {
+        self.0.notify_all();
+    }
 }

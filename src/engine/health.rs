@@ -50,8 +50,10 @@ impl Engine {
         catch_unwind(AssertUnwindSafe(work)).map_err(|panic| self.stop(Error::panicked(&*panic)))
     }
 
-    /// A waker that panics does not keep the others waiting.
-    pub(super) fn wake_all(&self, waiters: Vec<Waiter>) {
+    /// A waker that panics does not keep the others waiting. Threads come first, because a waker
+    /// may close the store, and that waits for the store's own.
+    pub(super) fn wake_all(&self, mut waiters: Vec<Waiter>) {
+        waiters.sort_by_key(|waiter| matches!(waiter, Waiter::Task(_)));
         waiters.into_iter().for_each(|waiter| _ = self.guarded(|| waiter.wake()));
     }
 

@@ -19,7 +19,7 @@ use crate::recovery::{self, Plan, Recovered, RecoveryReport, Repairs, Survey};
 use crate::segment::SegmentReader;
 use crate::snapshot::{Slots, Throttle};
 use crate::state::{Copies, StateFile};
-use crate::sync::Mutex;
+use crate::sync::{Condvar, Mutex, thread};
 
 #[derive(Debug)]
 pub enum StateSlot {
@@ -38,7 +38,7 @@ impl StateSlot {
 #[derive(Debug)]
 pub enum Closing {
     NotYet(Lock),
-    UnderWay,
+    UnderWay(thread::ThreadId),
     Done { was_clean: bool },
 }
 
@@ -100,6 +100,7 @@ impl Engine {
             maintainer: Worker::new("raft-disk-maint", |it| &it.maintainer, Engine::maintain)
                 .ticking(Engine::tick),
             closing: Mutex::new(Closing::NotYet(lock)),
+            closed: Condvar::default(),
             this: this.clone(),
             dir,
             options,
@@ -133,8 +134,15 @@ impl Engine {
 
     /// Writes out what is left, so that the next open has nothing to scan, and frees the lock.
     pub fn close(&self) -> Result<()> {
+        let workers = [&self.maintainer, &self.fetcher, &self.flusher];
+        let (caller, is_worker) =
+            (thread::current().id(), workers.iter().any(|worker| worker.is_current_thread()));
         let mut closing = self.closing.lock();
-        let lock = match std::mem::replace(&mut *closing, Closing::UnderWay) {
+        // A waker must not wait for a close that is waiting for it.
+        while !is_worker && matches!(*closing, Closing::UnderWay(closer) if closer != caller) {
+            closing = self.closed.wait(closing, None);
+        }
+        let lock = match std::mem::replace(&mut *closing, Closing::UnderWay(caller)) {
             Closing::NotYet(lock) => lock,
             earlier => {
                 *closing = earlier;
@@ -147,9 +155,7 @@ impl Engine {
             }
         };
         drop(closing);
-        for worker in [&self.maintainer, &self.fetcher, &self.flusher] {
-            worker.stop();
-        }
+        workers.into_iter().for_each(Worker::stop);
         let closed = self.guarded(|| self.write_clean_close()).and_then(|closed| closed);
         self.refuse_writes(Error::Closed);
         // Other threads may be in the middle of their work. Their next call fails.
@@ -158,6 +164,7 @@ impl Engine {
         *self.state_file.lock() = StateSlot::Closed;
         drop(lock);
         *self.closing.lock() = Closing::Done { was_clean: closed.is_ok() };
+        self.closed.notify_all();
         closed.inspect_err(|error| {
             warn!(self.options.logger, "the store did not close cleanly"; "error" => %error);
         })

@@ -33,12 +33,12 @@ use self::lifecycle::{Closing, StateSlot};
 use self::read::Fetch;
 use self::worker::Worker;
 use crate::disk::Dir;
-use crate::error::{Error, Identity};
+use crate::error::{Error, Identity, Result};
 use crate::options::Options;
 use crate::recovery::RecoveryReport;
 use crate::segment::SegmentReader;
 use crate::snapshot::{Slots, Throttle};
-use crate::sync::{Mutex, MutexGuard};
+use crate::sync::{Condvar, Mutex, MutexGuard};
 
 #[derive(Debug)]
 pub struct Engine {
@@ -71,6 +71,7 @@ pub struct Engine {
     maintainer: Worker,
     fetcher: Worker,
     closing: Mutex<Closing>,
+    closed: Condvar,
     this: Weak<Engine>,
 }
 
@@ -110,5 +111,12 @@ impl Engine {
             core.queue.fail(Error::Panicked { message: "it held the store's lock".into() });
             core
         })
+    }
+
+    /// The lock for ending the active segment. That is refused once closing has begun, because a
+    /// clean close records where the frames end, and not in which segment.
+    fn core_for_rolling(&self) -> Result<MutexGuard<'_, Core>> {
+        let core = self.core();
+        core.check_open().map(|()| core)
     }
 }

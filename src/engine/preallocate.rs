@@ -42,7 +42,7 @@ impl Engine {
         need: Need,
         refusals: &mut u32,
     ) -> Result<()> {
-        if self.lacking(need).is_some_and(|room| matches!(room, Room::AddSpare)) {
+        if self.lacking(need)?.is_some_and(|room| matches!(room, Room::AddSpare)) {
             self.catch_up(purpose)?;
         }
         let provided = self.or_stop(self.provide_lacking(purpose, need));
@@ -60,7 +60,7 @@ impl Engine {
         self.free_dead_log()?;
         // Another file may have the room that this one cannot get.
         let can_recycle = self.recyclable() > 0;
-        let mut core = self.core();
+        let mut core = self.core_for_rolling()?;
         if can_recycle
             || core.tail.spares.iter().any(|spare| spare.segment.len() > FIRST_FRAME + need.bytes)
         {
@@ -70,9 +70,9 @@ impl Engine {
         Ok(())
     }
 
-    fn lacking(&self, need: Need) -> Option<Room> {
-        let core = &mut *self.core();
-        core.tail.make_room(need, core.queue.newest)
+    fn lacking(&self, need: Need) -> Result<Option<Room>> {
+        let core = &mut *self.core_for_rolling()?;
+        Ok(core.tail.make_room(need, core.queue.newest))
     }
 
     /// A writer that has outrun the maintainer does its work before it takes more disk. That is what
@@ -92,7 +92,7 @@ impl Engine {
         let allowed =
             if purpose == Purpose::Append { space.for_appending() } else { space.for_moving() };
         let no_space = |name| Err(Error::NoSpace { path: self.dir.path_of(name) }.into());
-        match self.lacking(need) {
+        match self.lacking(need)? {
             None => Ok(()),
             Some(Room::AddSpare) => {
                 match (self.take_recyclable(), Segment::len_for(FIRST_FRAME, 0)) {

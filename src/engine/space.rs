@@ -69,7 +69,7 @@ impl Engine {
 
     /// Frees the segments that no log needs, the one that is being written too.
     pub(super) fn free_dead_log(&self) -> Result<()> {
-        let mut core = self.core();
+        let mut core = self.core_for_rolling()?;
         if core.tail.active.as_ref().is_some_and(|open| open.segment.live() == 0) {
             let newest = core.queue.newest;
             core.tail.retire(newest);

@@ -29,6 +29,8 @@ struct Orders {
     /// The system gave no thread when one was last asked for.
     refused: bool,
     thread: Option<thread::JoinHandle<()>>,
+    /// This outlasts the handle, which is taken for joining.
+    id: Option<thread::ThreadId>,
 }
 
 impl Worker {
@@ -52,7 +54,8 @@ impl Worker {
         if is_new {
             let started = self.start(engine);
             orders.refused = started.is_err();
-            orders.thread = Some(started?);
+            let handle = started?;
+            (orders.id, orders.thread) = (Some(handle.thread().id()), Some(handle));
         }
         if !std::mem::replace(&mut orders.woken, true) {
             drop(orders);
@@ -75,6 +78,10 @@ impl Worker {
 
     pub fn is_refused(&self) -> bool {
         self.orders.lock().refused
+    }
+
+    pub fn is_current_thread(&self) -> bool {
+        self.orders.lock().id == Some(thread::current().id())
     }
 
     fn start(&self, engine: &Engine) -> Result<thread::JoinHandle<()>> {

@@ -7,6 +7,7 @@
 #[path = "../kit/mod.rs"]
 mod kit;
 
+mod closing;
 mod damaged;
 mod directories;
 mod full_disks;

@@ -81,6 +81,21 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     }
 }
 
+/// A logger that calls `hook` with the level of each record.
+pub fn logger(hook: impl Fn(slog::Level) + Send + Sync + 'static) -> slog::Logger {
+    struct Hook<F>(std::panic::AssertUnwindSafe<F>);
+    impl<F: Fn(slog::Level)> slog::Drain for Hook<F> {
+        type Ok = ();
+        type Err = slog::Never;
+
+        fn log(&self, record: &slog::Record, _: &slog::OwnedKVList) -> Result<(), slog::Never> {
+            (self.0.0)(record.level());
+            Ok(())
+        }
+    }
+    slog::Logger::root(Hook(std::panic::AssertUnwindSafe(hook)), slog::o!())
+}
+
 pub fn read(storage: &DiskStorage, indexes: RangeInclusive<u64>) -> raft::Result<Vec<Entry>> {
     storage.entries(*indexes.start(), indexes.end() + 1, None, GetEntriesContext::empty(false))
 }
