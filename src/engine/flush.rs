@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::task::{Poll, Waker};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use slog::warn;
 
@@ -110,6 +110,10 @@ impl Engine {
         if frees_files {
             self.maintainer.wake(self);
         }
+        _ = self.guarded(|| self.report_flush(took, saves, bytes));
+    }
+
+    fn report_flush(&self, took: Duration, saves: u64, bytes: Option<u64>) {
         let meters = self.dir.meters();
         meters.flush_micros.record(took.as_micros() as u64);
         if let Some(bytes) = bytes {

@@ -166,7 +166,10 @@ impl Engine {
         *self.closing.lock() = Closing::Done { was_clean: closed.is_ok() };
         self.closed.notify_all();
         closed.inspect_err(|error| {
-            warn!(self.options.logger, "the store did not close cleanly"; "error" => %error);
+            // This may be a drop during a panic, where a second one would end the process.
+            _ = self.guarded(|| {
+                warn!(self.options.logger, "the store did not close cleanly"; "error" => %error);
+            });
         })
     }
 

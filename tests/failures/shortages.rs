@@ -5,6 +5,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Wake, Waker};
 use std::thread;
+use std::time::Duration;
 
 use raft::{GetEntriesContext, Storage, StorageError};
 use raft_disk::testing::{Failure, Fault, Op, SimFileSystem};
@@ -183,5 +184,15 @@ fn a_waker_that_panics_stops_the_store_and_keeps_no_other_waiting() {
     }
     settle(&storage);
     woken.try_recv().unwrap();
+    assert_stopped_by_panic(&sim, storage, 2);
+}
+
+#[test]
+fn a_logger_that_panics_stops_the_store_and_reaches_no_caller() {
+    let sim = SimFileSystem::new(0);
+    drop(sim.found());
+    let logger = logger(|level| assert!(level == slog::Level::Info, "on purpose"));
+    let storage = sim.options().slow_flush(Duration::ZERO).logger(logger).open(DIR).unwrap();
+    append(&storage, 2..=2, 1);
     assert_stopped_by_panic(&sim, storage, 2);
 }
