@@ -43,7 +43,8 @@ impl Engine {
                 self.measure_space()?;
                 self.record_durable_position()
             }),
-            Ok(Phase::ReadOnly) => self.attempt("recovering", || match self.finish_recovery() {
+            // The same kind, because a writer may finish the recovery and leave a failure behind.
+            Ok(Phase::ReadOnly) => self.attempt("checking", || match self.finish_recovery() {
                 Err(Error::NoSpace { .. }) => Ok(false),
                 finished => finished.map(|()| true),
             }),

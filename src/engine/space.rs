@@ -111,7 +111,8 @@ impl Engine {
 impl Reclaim for Engine {
     fn reclaim(&self) {
         if self.core().is_running() {
-            self.note_outcome("reclaiming", self.give_back_space().map(|()| true));
+            // Under a kind that the maintainer repeats, or a failure would never be cleared.
+            self.note_outcome("deleting", self.give_back_space().map(|()| true));
         }
     }
 }

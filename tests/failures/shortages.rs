@@ -196,3 +196,28 @@ fn a_logger_that_panics_stops_the_store_and_reaches_no_caller() {
     append(&storage, 2..=2, 1);
     assert_stopped_by_panic(&sim, storage, 2);
 }
+
+#[test]
+fn health_returns_after_a_shortage_in_work_that_is_not_repeated() {
+    let sim = SimFileSystem::new(0);
+    let storage = sim.found();
+    append(&storage, 2..=3, 1);
+    sim.inject(Fault::new(Failure::NoSpace).on(Op::Create));
+    sim.inject(Fault::new(Failure::Io).on(Op::Truncate));
+    write_snapshot(&storage, 3, b"state").unwrap();
+    assert_eq!(storage.stats().health, Health::Degraded);
+    settle(&storage);
+    assert_eq!(storage.stats().health, Health::Healthy);
+
+    drop(storage);
+    sim.share_blocks();
+    sim.set_capacity(Some(0));
+    let storage = sim.open().unwrap();
+    sim.inject(Fault::new(Failure::NoDescriptors));
+    settle(&storage);
+    assert_eq!(storage.stats().background_failures, 1);
+    sim.set_capacity(None);
+    append(&storage, 4..=4, 1);
+    settle(&storage);
+    assert_eq!(storage.stats().health, Health::Healthy);
+}
