@@ -123,23 +123,26 @@ impl Engine {
 
     /// By number.
     fn choose_victims(&self, urgency: Urgency) -> Result<Vec<Arc<Segment>>> {
-        let Some((mut waste, left)) = self.excess_waste(urgency) else { return Ok(Vec::new()) };
+        let Some((before, left)) = self.excess_waste(urgency) else { return Ok(Vec::new()) };
         let room = self.measure_space()?.for_moving().saturating_add(self.idle_bytes());
-        let mut core = self.core();
-        core.waste_tackled = Some(waste);
+        let core = self.core();
         let burst = core.tail.limit.bytes.min(LARGEST_BURST);
         let sealed = core.tail.sealed.values();
         let mut victims: Vec<_> =
             sealed.filter(|segment| self.waste(segment) > 0).cloned().collect();
         drop(core);
         victims.sort_by_cached_key(|segment| segment.live() * 1024 / segment.len().max(1));
-        let mut live = 0;
+        let (mut waste, mut live) = (before, 0);
         victims.retain(|segment| {
             let is_wanted = waste > left && live < burst;
             (waste, live) = (waste - self.waste(segment), live + segment.live());
             // A burst that runs out of space half way frees nothing.
             is_wanted && live <= room / 8 * 7
         });
+        // A lack of room may pass with no write, so it does not count as an attempt.
+        if !victims.is_empty() {
+            self.core().waste_tackled = Some(before);
+        }
         victims.sort_by_key(|segment| segment.number);
         Ok(victims)
     }

@@ -180,3 +180,22 @@ fn the_state_file_shrinks_when_its_content_has_and_is_safe_at_every_crash_meanwh
         assert!(state_len(sim) <= 2 * small, "{}", state_len(sim));
     });
 }
+
+#[test]
+fn moving_that_found_no_room_is_tried_again_once_there_is_some() {
+    let (sim, busy) = on_volume(16 * MIB);
+    let idle = busy.store().create_group(1).unwrap();
+    let save = |index| busy.save(&entries(index..=index, 1, 200_000), None);
+    let save_both = |&index: &u64| {
+        idle.save(&entries(index - 1..=index - 1, 1, 20_000), None).is_ok() && save(index).is_ok()
+    };
+    let last = (2..).take_while(save_both).last().unwrap();
+    assert_err!(write_snapshot(&busy, last, &noise(0, 4 * MIB as usize)), Error::NoSpace { .. });
+    // Another program takes the reserve for a while.
+    sim.set_capacity(Some(0));
+    compact_through(&busy, last);
+    let large = entries(last + 1..=last + 1, 1, 3 * MIB as usize);
+    assert_err!(busy.save(&large, None), Error::NoSpace { .. });
+    sim.set_capacity(Some(16 * MIB));
+    busy.save(&large, None).unwrap();
+}
