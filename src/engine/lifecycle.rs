@@ -123,6 +123,14 @@ impl Engine {
 
     /// Tries again the writes that opening had no space for.
     pub(super) fn finish_recovery(&self) -> Result<()> {
+        match self.carry_out_repairs() {
+            Err(Error::NoSpace { .. }) => self.give_back_spare_room()?,
+            finished => return finished,
+        }
+        self.carry_out_repairs()
+    }
+
+    fn carry_out_repairs(&self) -> Result<()> {
         let mut slot = self.state_file.lock();
         if let StateSlot::Waiting(repairs) = &*slot {
             let (copies, state) = Copies::read(&self.dir)?;

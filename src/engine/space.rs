@@ -92,6 +92,11 @@ impl Engine {
     /// The same without moving entries.
     pub(super) fn give_back_idle_space(&self) -> Result<()> {
         self.free_dead_log()?;
+        self.give_back_spare_room()
+    }
+
+    /// The part of that which needs no record: freed files, and room that was prepared.
+    pub(super) fn give_back_spare_room(&self) -> Result<()> {
         self.note_outcome("deleting", self.dispose_of_all().map(|()| true));
         let _growing = self.next_segment.lock();
         let core = self.core();

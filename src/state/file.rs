@@ -190,7 +190,8 @@ impl Copy {
         let (mut image, bound) = (encode(state.records()), state.image_bound());
         bound.check()?;
         match self.grow(bound.ample_len()) {
-            Err(Error::NoSpace { .. }) => self.grow(needed_for(&image))?,
+            // Room for the present image alone would let a later vote stop the store.
+            Err(Error::NoSpace { .. }) => self.grow(bound.least_len())?,
             grown => grown?,
         }
         self.fold(dir, state.store, &mut image, number)

@@ -199,3 +199,47 @@ fn moving_that_found_no_room_is_tried_again_once_there_is_some() {
     sim.set_capacity(Some(16 * MIB));
     busy.save(&large, None).unwrap();
 }
+
+#[test]
+fn spare_room_gives_way_to_the_repairs_of_an_opening() {
+    for has_freed_files in [false, true] {
+        let base = SimFileSystem::new(0);
+        let storage =
+            found(base.options().segment_bytes(if has_freed_files { SEGMENT } else { MIB }));
+        append(&storage, 2..=60, 1);
+        compact_through(&storage, 58);
+        settle(&storage);
+        base.kill();
+        base.remove("/store/state.1").unwrap();
+        base.set_capacity(Some(base.used_bytes()));
+        let vote = |sim: &SimFileSystem| sim.open()?.save(&[], Some(&hard(2, 2, 58)));
+        vote(&base.fork(0)).unwrap();
+        base.crash_everywhere(vote, |sim, _| {
+            vote(sim).unwrap();
+            assert!(log(&sim.open().unwrap()) == entries(59..=60, 1, 1000));
+        });
+    }
+}
+
+#[test]
+fn a_state_copy_that_is_healed_on_a_full_disk_has_room_for_every_vote() {
+    let base = SimFileSystem::new(0);
+    let storage = base.found();
+    let mut batch = storage.store().batch();
+    (1..=400).for_each(|id| _ = batch.create_group(id).unwrap());
+    batch.finish().unwrap();
+    drop(storage);
+    base.remove("/store/state.1").unwrap();
+    let mut accepted = 0;
+    for free in (0..160 << 10).step_by(8 << 10) {
+        let sim = base.fork(0);
+        sim.set_capacity(Some(sim.used_bytes() + free));
+        let store = sim.options().open_store(DIR).unwrap();
+        let vote = |id| store.group(id)?.save(&[], Some(&hard(u64::MAX, u64::MAX, 0)));
+        match (1..=400).try_for_each(vote) {
+            Ok(()) => accepted += 1,
+            Err(error) => assert!(matches!(error, Error::NoSpace { .. }), "{free}: {error}"),
+        }
+    }
+    assert!(accepted > 0);
+}
