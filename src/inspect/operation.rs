@@ -2,14 +2,16 @@
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
+use std::io::ErrorKind;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
 use super::examine::Examined;
 use super::rebuild::{self, Blueprint, Draft, Source};
 use super::{Finding, Inspector, Members};
-use crate::disk::{Appender, Name};
+use crate::disk::{Appender, Dir, Name};
 use crate::error::{Identity, Quarantine, Result};
+use crate::format::header::Kind;
 use crate::format::record::Record;
 use crate::fs::Mode;
 use crate::log::GroupView;
@@ -133,32 +135,44 @@ impl<'a> Operation<'a> {
 
         let replaced = || store.sizes.iter().filter(|(name, _)| !kept.contains(name));
         let originals = dir.subdirectory(folder.as_ref(), dir.owner())?;
-        // The switch overwrites the state files, and opening the new store deletes the snapshots
-        // that it does not know. It leaves the segments of another store alone.
+        // The switch overwrites the state files, and opening the new store deletes what it takes
+        // for its own leftovers. All of those are saved first.
+        let mut saved = BTreeSet::new();
         for (&name, &len) in replaced() {
-            match (name, len) {
-                (Name::Snapshot(..), Some(_)) if dir.link(name, &originals).is_ok() => {}
-                (Name::Snapshot(..) | Name::State(_), Some(len)) => {
-                    let mut copy = Appender::new(originals.create(name, Mode::Write)?, 0)?;
-                    copy.copy_from(&dir.open(name, Mode::Read)?, len)?;
-                    copy.finish()?;
-                }
-                _ => {}
+            let is_state = matches!(name, Name::State(_));
+            let Some(len) = len else { continue };
+            if !is_state && !passes_for_leftover(dir, name)? {
+                continue;
             }
+            if is_state || dir.link(name, &originals).is_err() {
+                let mut copy = Appender::new(originals.create(name, Mode::Write)?, 0)?;
+                copy.copy_from(&dir.open(name, Mode::Read)?, len)?;
+                copy.finish()?;
+            }
+            saved.insert(name);
         }
         originals.sync()?;
         retire_second_copy(&store)?;
         rebuild::publish(dir, &state)?;
-        for (&name, len) in replaced() {
-            match (name, len) {
-                (Name::State(_) | Name::NewState, _) => {}
-                (Name::Snapshot(..), Some(_)) => dir.remove(name)?,
+        for (&name, _) in replaced() {
+            match name {
+                Name::State(_) | Name::NewState => {}
+                _ if saved.contains(&name) => dir.remove(name)?,
                 _ => dir.rename(name, &originals, name)?,
             }
         }
         originals.sync()?;
         dir.sync()?;
         Ok(plan)
+    }
+}
+
+/// Only a sound header shows that a segment is another store's, and a snapshot never shows it.
+fn passes_for_leftover(dir: &Dir, name: Name) -> Result<bool> {
+    let Name::Segment(_) = name else { return Ok(matches!(name, Name::Snapshot(..))) };
+    match dir.open(name, Mode::Read) {
+        Err(error) if error.is_io(ErrorKind::PermissionDenied) => Ok(false),
+        file => Ok(file?.header(Kind::Segment)?.is_err()),
     }
 }
 

@@ -242,3 +242,20 @@ fn an_entry_at_the_size_limit_reads_back_and_one_over_is_refused_before_any_writ
     drop(storage);
     assert!(log(&options.open(dir.path()).unwrap()) == largest);
 }
+
+#[test]
+fn a_crash_in_a_tool_does_not_cost_a_replaced_segment_whose_header_is_damaged() {
+    let base = SimFileSystem::new(0);
+    append(&base.found(), 2..=20, 1);
+    let path = base.files_ending("log").remove(0);
+    base.overwrite(&path, 0, &noise(0, 64)).unwrap();
+    let frames = base.read(&path).unwrap().split_off(4096);
+    let rejoin = |sim: &SimFileSystem| {
+        let inspector = raft_disk::inspect::Inspector::new(DIR).options(sim.options());
+        inspector.rejoin(9, None)?.apply()
+    };
+    base.crash_everywhere(rejoin, |sim, _| {
+        drop(sim.open().unwrap());
+        assert!(sim.image().values().any(|bytes| bytes.ends_with(&frames)));
+    });
+}
