@@ -44,9 +44,12 @@ impl Engine {
                 self.record_durable_position()
             }),
             // The same kind, because a writer may finish the recovery and leave a failure behind.
-            Ok(Phase::ReadOnly) => self.attempt("checking", || match self.finish_recovery() {
-                Err(Error::NoSpace { .. }) => Ok(false),
-                finished => finished.map(|()| true),
+            Ok(Phase::ReadOnly) => self.attempt("checking", || {
+                self.check_in_place()?;
+                match self.finish_recovery() {
+                    Err(Error::NoSpace { .. }) => Ok(false),
+                    finished => finished.map(|()| true),
+                }
             }),
             Ok(Phase::Closing) => false,
             // A panic under the lock has had no chance to wake anyone.

@@ -92,7 +92,7 @@ impl Engine {
     pub(super) fn check_in_place(&self) -> Result<()> {
         let active = self.core().tail.active.clone();
         let gone = match active {
-            _ if !self.state_file.lock().writable()?.is_in_place()? => self.dir.path().into(),
+            _ if !self.state_file.lock().is_in_place(&self.dir)? => self.dir.path().into(),
             Some(open) if !open.file.is_in_place()? => open.file.path(),
             _ => return Ok(()),
         };

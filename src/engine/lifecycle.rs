@@ -9,7 +9,7 @@ use super::Engine;
 use super::core::{Core, Phase};
 use super::garbage::Garbage;
 use super::worker::Worker;
-use crate::disk::Dir;
+use crate::disk::{Dir, Name};
 use crate::error::{Error, Result};
 use crate::format::record::Record;
 use crate::fs::Lock;
@@ -32,6 +32,14 @@ pub enum StateSlot {
 impl StateSlot {
     pub fn writable(&mut self) -> Result<&mut StateFile> {
         if let StateSlot::Writable(file) = self { Ok(file) } else { Err(Error::Closed) }
+    }
+
+    /// Until the copies are open for writing, any file under one of their names will do.
+    pub fn is_in_place(&mut self, dir: &Dir) -> Result<bool> {
+        if let StateSlot::Waiting(_) = self {
+            return Ok(dir.metadata(Name::State(0))?.or(dir.metadata(Name::State(1))?).is_some());
+        }
+        self.writable()?.is_in_place()
     }
 }
 

@@ -40,13 +40,20 @@ impl Engine {
         let need = Need::of(&blocks);
         let (mut refusals, mut has_asked_for_state) = (0, false);
         loop {
-            let mut guard = self.admit()?;
+            let mut guard = self.await_queue()?;
             let core = &mut *guard;
             let mut log = group.lock_existing()?;
             let (options, next_epoch, metadata_bytes) =
                 (&self.options, core.next_epoch, core.metadata_bytes);
             let decision =
                 decide(Rules { group: group.id, log: &log, options, next_epoch, metadata_bytes })?;
+            let writes = !(blocks.is_empty() && decision.changes.is_empty());
+            // What a node repeats at every start writes nothing, and so need not wait for space.
+            if writes && core.phase == Phase::ReadOnly {
+                drop((log, guard));
+                self.finish_recovery()?;
+                continue;
+            }
 
             let growth = log.state.image_growth(group.id, &decision.changes);
             if let Some(bound) = core.outgrows_state_file(growth, has_asked_for_state) {
@@ -64,8 +71,7 @@ impl Engine {
             }
             let rolled = core.tail.full.len() > segments_full;
 
-            let is_news =
-                purpose == Purpose::Append && !(blocks.is_empty() && decision.changes.is_empty());
+            let is_news = purpose == Purpose::Append && writes;
             core.is_out_of_space &= blocks.is_empty() && growth == 0;
             let empties_segment = core.record(group.id, &mut log, decision.changes);
             log.state.commit = log.state.commit.max(decision.commit);
@@ -92,14 +98,26 @@ impl Engine {
     /// Takes the lock once the store can be written to, and the queue has room.
     fn admit(&self) -> Result<MutexGuard<'_, Core>> {
         loop {
-            let core = self.core();
-            core.check_open()?;
-            let (is_read_only, oldest) = (core.phase == Phase::ReadOnly, core.queue.durable + 1);
-            if !is_read_only && core.queue.bytes <= self.options.queue_bytes {
+            let core = self.await_queue()?;
+            if core.phase != Phase::ReadOnly {
                 return Ok(core);
             }
             drop(core);
-            if is_read_only { self.finish_recovery() } else { self.wait(oldest) }?;
+            self.finish_recovery()?;
+        }
+    }
+
+    /// Takes the lock once the queue has room.
+    fn await_queue(&self) -> Result<MutexGuard<'_, Core>> {
+        loop {
+            let core = self.core();
+            core.check_open()?;
+            if core.queue.bytes <= self.options.queue_bytes {
+                return Ok(core);
+            }
+            let oldest = core.queue.durable + 1;
+            drop(core);
+            self.wait(oldest)?;
         }
     }
 

@@ -190,3 +190,16 @@ fn a_pipe_under_the_name_of_any_file_hangs_nothing() {
         work.join().unwrap();
     }
 }
+
+#[test]
+fn a_store_that_opened_only_for_reading_repeats_its_bootstrap_and_notices_its_deletion() {
+    for sim in copied() {
+        sim.set_capacity(Some(0));
+        let storage = sim.open().unwrap();
+        assert_err!(storage.save(&[], Some(&hard(9, 2, 1))), Error::NoSpace { .. });
+        let repeated = storage.bootstrap(voters(&[1, 2, 3]));
+        sim.files().iter().for_each(|path| sim.remove(path).unwrap());
+        settle(&storage);
+        assert_eq!((repeated.is_ok(), storage.stats().health), (true, Health::Stopped));
+    }
+}
