@@ -142,6 +142,7 @@ impl Engine {
         let mut slot = self.state_file.lock();
         if let StateSlot::Waiting(repairs) = &*slot {
             let (copies, state) = Copies::read(&self.dir)?;
+            StateFile::sync_found(&self.dir, &copies)?;
             let file = repairs.carry_out(&self.dir, &copies, state)?;
             *slot = self.core().begin_writing(file);
         }

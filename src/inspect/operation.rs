@@ -182,6 +182,7 @@ fn retire_second_copy(Examined { view, state, copies, .. }: &Examined) -> Result
     let (dir, Some(copies)) = (view.dir(), copies) else { return Ok(()) };
     // The update covers a torn one, which a lone copy must not end in.
     let update = [Record::Durable { frame: state.durable_frame }];
+    StateFile::sync_found(dir, copies)?;
     StateFile::open(dir, state.clone(), copies)?.update(&update)?;
     dir.remove(Name::State(1))?;
     dir.sync()

@@ -170,5 +170,6 @@ pub fn publish(dir: &Dir, state: &State) -> Result<()> {
     dir.sync()?;
     dir.remove(Name::State(1))?;
     let (copies, state) = Copies::read(dir)?;
+    StateFile::sync_found(dir, &copies)?;
     StateFile::open(dir, state, &copies).map(drop)
 }

@@ -11,7 +11,7 @@ use crate::format::header::FIRST_FRAME;
 use crate::fs::Mode;
 use crate::log::{Group, Tail, Writable};
 use crate::snapshot::file_name;
-use crate::state::{Copies, State};
+use crate::state::{Copies, State, StateFile};
 
 /// A store whose log is durable just as it is in memory.
 #[derive(Debug)]
@@ -33,6 +33,7 @@ pub fn apply(dir: &Dir, copies: &Copies, state: &State, plan: Plan) -> Result<Re
     if let Some(fault) = faults.into_iter().next() {
         return Err(fault.into_damage().into());
     }
+    StateFile::sync_found(dir, copies)?;
     let (freed, temporary): (Vec<_>, _) =
         garbage.into_iter().partition(|name| matches!(name, Name::Segment(_)));
     let mut repairs = Repairs::new(temporary);

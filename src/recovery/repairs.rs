@@ -53,7 +53,7 @@ impl Repairs {
         let provisional = state.groups.iter().filter(|(_, group)| group.provisional);
         let mut records: Vec<_> =
             provisional.map(|(&id, _)| Record::Group(id, Change::Remove)).collect();
-        // The state must be durable first: it is what says that these files are not needed.
+        // A full disk must not keep these files: the state that drops them is durable already.
         let opened = StateFile::open(dir, state, copies);
         if matches!(opened, Ok(_) | Err(Error::NoSpace { .. })) {
             self.temporary.iter().try_for_each(|&name| dir.remove(name))?;

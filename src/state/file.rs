@@ -43,16 +43,24 @@ impl StateFile {
         dir.rename(Name::NewState, dir, Name::State(0))
     }
 
+    /// Makes what was read durable: a killed process may have left its last update in a cache. This
+    /// comes before anything acts on the state, and no failure of it can be waited out.
+    pub fn sync_found(dir: &Dir, found: &Copies) -> Result<()> {
+        dir.open(Name::State(found.choice()), Mode::WriteDurable)?.sync()?;
+        // Before another name is added, too, or a crash could leave an empty copy alone.
+        dir.sync()
+    }
+
     /// Makes both copies durably hold `state`, which is what they were read to hold, in the present
-    /// format. On a full disk what was read is durable all the same, and this can be tried again.
+    /// format. It follows [`sync_found`](Self::sync_found). On a full disk it can be tried again.
     pub fn open(dir: &Dir, state: State, found: &Copies) -> Result<Self> {
         let number = found.chosen().number;
         // The chosen copy is written last, so that it is whole while the other is mended.
         let (chosen, other) = (found.choice(), 1 - found.choice());
         let mut first = Copy::open(dir, chosen, found.chosen())?;
-        // Before another name is added, or a crash could leave an empty copy alone.
-        dir.sync()?;
         let mut second = Copy::open(dir, other, &found.readings()[other])?;
+        // The chosen copy is about to rely on this one, whose last update may be in a cache too.
+        second.file.sync()?;
         first.clear_room(found.chosen())?;
         for (copy, reading) in
             [(&mut second, &found.readings()[other]), (&mut first, found.chosen())]
@@ -157,8 +165,6 @@ impl Copy {
             }
             opened => opened?,
         };
-        // A killed process may have left its last update in a cache.
-        file.sync()?;
         let blank = Copy::new(file)?;
         Ok(match reading.header.filter(|_| reading.damage.is_none()) {
             Some(Header { salt, len, .. }) => {

@@ -121,3 +121,26 @@ fn acknowledged_state_survives_the_undoing_of_every_unsynced_name() {
     let seen = seen.lock().unwrap();
     assert!([Op::CreateDir, Op::Create, Op::Rename].iter().all(|op| seen.contains(op)));
 }
+
+#[test]
+fn what_opening_shows_is_durable_even_if_a_call_in_it_found_no_space() {
+    let base = SimFileSystem::new(0);
+    base.set_direct_io(false);
+    drop(base.found());
+    // The process dies at each step of a vote, which may then be in the cache alone.
+    for (step, call) in (0..5).flat_map(|step| (0..8).map(move |call| (step, call))) {
+        let _note = Note(format!("killed at step {step}, no space at call {call}"));
+        let sim = base.fork(0);
+        let storage = sim.open().unwrap();
+        sim.crash_after(step);
+        _ = storage.save(&[], Some(&hard(2, 3, 1)));
+        sim.kill();
+        drop(storage);
+        sim.inject(Fault::new(Failure::NoSpace).skip(call));
+        let Ok(storage) = sim.open() else { continue };
+        let shown = hard_state(&storage);
+        sim.clear_faults();
+        sim.power_cut_with(CutStyle::LoseAll);
+        assert_eq!(hard_state(&sim.open().unwrap()), shown);
+    }
+}
