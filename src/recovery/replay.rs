@@ -1,8 +1,8 @@
 //! Building each group's log from the runs of all segments.
 //!
 //! Besides the entries that it held, a hole may hide an overwrite. So entries from before one count
-//! only if something shows that they still stand. An *era* is the stretch between two holes, and its
-//! number is that of the holes before it.
+//! only if something shows that they still stand. A freed segment may hide an overwrite too, if its
+//! entries were moved to where the hole now is. An *era* is a part of the log with neither in it.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -24,7 +24,7 @@ pub struct Replayed {
     /// In order, each with its entries. The last may say that the log's end is unknown.
     pub lost: Vec<Damage>,
     /// Its commit at the end of each era in which it wrote, if there are holes.
-    commits: Vec<(usize, u64)>,
+    commits: Vec<(Era, u64)>,
 }
 
 #[derive(Debug)]
@@ -32,11 +32,31 @@ pub struct Replay<'a> {
     /// By id.
     groups: Vec<Replayed>,
     positions: HashMap<u64, usize>,
-    holes: &'a [Hole],
+    gaps: Gaps<'a>,
 }
 
-fn era(holes: &[Hole], segment: u64, run: u32) -> usize {
-    holes.partition_point(|hole| hole.before <= (segment, run))
+/// What is missing from the log.
+#[derive(Debug)]
+struct Gaps<'a> {
+    holes: &'a [Hole],
+    /// The numbers of the segments that are not freed, in order.
+    segments: Vec<u64>,
+}
+
+/// An era, by how many holes and freed segments come before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Era {
+    holes: usize,
+    freed: u64,
+}
+
+impl Gaps<'_> {
+    fn era(&self, segment: u64, run: u32) -> Era {
+        Era {
+            holes: self.holes.partition_point(|hole| hole.before <= (segment, run)),
+            freed: segment - self.segments.partition_point(|&number| number < segment) as u64,
+        }
+    }
 }
 
 impl<'a> Replay<'a> {
@@ -51,7 +71,8 @@ impl<'a> Replay<'a> {
             commits: Vec::new(),
         }));
         let positions = groups.iter().map(|group| group.id).zip(0..).collect();
-        Replay { groups, positions, holes }
+        let gaps = Gaps { holes, segments: state.segments.keys().copied().collect() };
+        Replay { groups, positions, gaps }
     }
 
     /// Segments come in order.
@@ -68,8 +89,8 @@ impl<'a> Replay<'a> {
             group.spans.remove(0..group.state.compacted + 1);
             group.last = stretch.last.max(group.state.compacted);
             group.state.commit = group.state.commit.max(stretch.commit);
-            if !self.holes.is_empty() {
-                let era = era(self.holes, segment.number, number);
+            if !self.gaps.holes.is_empty() {
+                let era = self.gaps.era(segment.number, number);
                 group.commits.pop_if(|(before, _)| *before == era);
                 group.commits.push((era, stretch.commit));
             }
@@ -81,26 +102,26 @@ impl<'a> Replay<'a> {
         for group in &mut self.groups {
             let state = &mut group.state;
             state.commit = state.commit.max(state.compacted).max(state.recovery_point());
-            if !self.holes.is_empty() {
-                group.drop_doubtful(self.holes);
+            if !self.gaps.holes.is_empty() {
+                group.drop_doubtful(&self.gaps);
             }
-            group.lost = group.losses(self.holes, blame);
+            group.lost = group.losses(&self.gaps, blame);
         }
         self.groups
     }
 }
 
 impl Replayed {
-    /// An entry from before a hole stands if it was committed by then; if it is of the node's last
-    /// term, since only a later leader replaces entries; or if a later entry that stands comes from
-    /// the same leader, or was in the log together with it.
-    fn drop_doubtful(&mut self, holes: &[Hole]) {
+    /// An entry from before a hole stands if it was committed within its era; if it is of the
+    /// node's last term, since only a later leader replaces entries; or if a later entry that stands
+    /// comes from the same leader, or was in the log together with it.
+    fn drop_doubtful(&mut self, gaps: &Gaps) {
         let (mut doubtful, mut later) = (Vec::new(), None);
         for Span { indexes, term, segment, run, .. } in self.spans.iter().rev() {
-            let (era, mut end) = (era(holes, segment.number, *run), indexes.end);
+            let (era, mut end) = (gaps.era(segment.number, *run), indexes.end);
             let is_vouched_for =
-                later.is_some_and(|later: (u64, usize)| later.0 == *term || later.1 == era);
-            if era < holes.len() && *term != self.state.term && !is_vouched_for {
+                later.is_some_and(|later: (u64, Era)| later.0 == *term || later.1 == era);
+            if era.holes < gaps.holes.len() && *term != self.state.term && !is_vouched_for {
                 let commit = self.commits.iter().find(|(of, _)| *of == era).map_or(0, |it| it.1);
                 end = (commit + 1).clamp(indexes.start, indexes.end);
                 doubtful.extend((end < indexes.end).then_some(end..indexes.end));
@@ -110,7 +131,7 @@ impl Replayed {
         doubtful.into_iter().for_each(|indexes| _ = self.spans.remove(indexes));
     }
 
-    fn losses(&self, holes: &[Hole], blame: &Damage) -> Vec<Damage> {
+    fn losses(&self, gaps @ Gaps { holes, .. }: &Gaps, blame: &Damage) -> Vec<Damage> {
         let (mut lost, mut next, mut last_era) = (Vec::new(), self.state.compacted + 1, 0);
         let mut lose = |era: usize, entries| {
             let cause = holes.get(era).or(holes.last()).map_or(blame, |hole| &hole.damage);
@@ -120,11 +141,11 @@ impl Replayed {
             if span.indexes.start > next {
                 lose(last_era, next..=span.indexes.start - 1);
             }
-            (next, last_era) = (span.indexes.end, era(holes, span.segment.number, span.run));
+            (next, last_era) = (span.indexes.end, gaps.era(span.segment.number, span.run).holes);
         }
         // Every write says where the log ends, so one after the last hole settles it.
         let last = self.last.max(self.state.commit);
-        if self.commits.last().map_or(0, |(era, _)| *era) < holes.len() {
+        if self.commits.last().map_or(0, |(era, _)| era.holes) < holes.len() {
             lose(last_era, next..=u64::MAX);
         } else if next <= last {
             lose(last_era, next..=last);

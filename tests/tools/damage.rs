@@ -357,3 +357,36 @@ fn a_large_snapshot_is_streamed_exactly_up_to_any_damage() {
         assert_eq!(reached.done == reached.total, result.is_ok());
     }
 }
+
+#[test]
+fn replaced_entries_do_not_return_when_the_moved_copy_of_their_replacement_is_damaged() {
+    let sim = SimFileSystem::new(0);
+    let store = options(&sim).create_store(DIR).unwrap();
+    let [group, filler, idle] = [0, 1, 2].map(|id| store.create_group(id).unwrap());
+    let fill = |index, len| {
+        let data = vec![7; len].into();
+        [raft::eraftpb::Entry { data, ..entry(index, 2) }]
+    };
+    group.bootstrap((vec![1, 2, 3], vec![])).unwrap();
+    // Two dense segments, and between them a sparse one with the overwrite.
+    save(&group, 2..=280, 2, 1);
+    filler.save(&fill(1, 20_000), None).unwrap();
+    save(&group, 279..=282, 3, 1);
+    save(&group, 283..=550, 3, 282);
+    for index in 1..8 {
+        filler.save(&fill(index + 1, 45_000), None).unwrap();
+        idle.save(&fill(index, 3000), None).unwrap();
+    }
+    // This fills its segment, so that all that is moved lands in one that is not sealed.
+    filler.save(&fill(9, 70_000), None).unwrap();
+    filler.mark_applied(9).and_then(|()| filler.compact(10)).unwrap();
+    settle(&store);
+    sim.kill();
+    let truth = contents(&sim, DIR).unwrap();
+
+    while find(&sim, DIR, &payload(279, 3)).is_some() {
+        spoil(&sim, &payload(279, 3));
+    }
+    let plan = repair(&sim);
+    check_marked(&sim, &truth, &plan, "the moved overwrite");
+}
