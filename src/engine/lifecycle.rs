@@ -118,9 +118,6 @@ impl Engine {
             identity,
         });
         engine.measure_space()?;
-        if is_new {
-            engine.add_first_segment()?;
-        }
         let RecoveryReport { clean, torn_tail, healed, rescanned, .. } = &engine.report;
         info!(engine.options.logger, "opened the store"; "dir" => ?engine.dir.path(),
             "clean" => clean, "torn_tail" => ?torn_tail, "healed" => ?healed, "rescanned" => ?rescanned);

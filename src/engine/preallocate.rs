@@ -160,10 +160,14 @@ impl Engine {
         })
     }
 
-    /// Gives a new store its first segment, so that its first save is as quick as any.
-    pub(super) fn add_first_segment(&self) -> Result<()> {
-        self.add_spare(&mut self.next_segment.lock(), None, FIRST_LEN)?;
-        self.flush()
+    /// Gives a new store its first segment, so that its first save is as quick as any. After a
+    /// shortage that save makes the segment.
+    pub fn add_first_segment(&self) -> Result<()> {
+        let added = self.add_spare(&mut self.next_segment.lock(), None, FIRST_LEN);
+        match added {
+            Err(Error::NoSpace { .. } | Error::Exhausted { .. }) => Ok(()),
+            added => added.and_then(|()| self.flush()),
+        }
     }
 
     fn extend(&self, segment: &Segment, len: u64, write_zeros: bool) -> Result<(), Failure> {

@@ -43,6 +43,13 @@ impl StateFile {
         dir.rename(Name::NewState, dir, Name::State(0))
     }
 
+    /// Takes back the creation of a store that has no other files yet. A crash leaves it or nothing.
+    pub fn undo_create(dir: &Dir) -> Result<()> {
+        [Name::NewState, Name::State(1), Name::State(0)]
+            .into_iter()
+            .try_for_each(|name| dir.remove(name).and_then(|()| dir.sync()))
+    }
+
     /// Makes what was read durable: a killed process may have left its last update in a cache. This
     /// comes before anything acts on the state, and no failure of it can be waited out.
     pub fn sync_found(dir: &Dir, found: &Copies) -> Result<()> {

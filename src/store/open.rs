@@ -93,8 +93,13 @@ impl Options {
                 state.apply(&Record::Group(id, change)).expect("a group can be created");
             }
         }
-        StateFile::create(&dir, &state)?;
-        self.start(dir, lock, true)
+        // The lock outlasts a failed start, so that nobody opens what is being taken back.
+        let lock = Arc::new(lock);
+        let store = StateFile::create(&dir, &state)
+            .and_then(|()| self.start(dir.clone(), Box::new(lock.clone()), true))
+            .inspect_err(|_| _ = StateFile::undo_create(&dir))?;
+        store.engine().add_first_segment()?;
+        Ok(store)
     }
 
     fn start(&self, dir: Dir, lock: Lock, is_new: bool) -> Result<Store> {

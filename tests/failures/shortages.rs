@@ -221,3 +221,48 @@ fn health_returns_after_a_shortage_in_work_that_is_not_repeated() {
     settle(&storage);
     assert_eq!(storage.stats().health, Health::Healthy);
 }
+
+#[test]
+fn a_creation_that_found_something_short_can_be_repeated() {
+    let repeat = |sim: &SimFileSystem, first: Result<DiskStorage>| {
+        sim.clear_faults();
+        sim.set_capacity(None);
+        sim.set_descriptor_limit(None);
+        sim.set_threads(true);
+        let storage = match first {
+            Err(Error::Exhausted { .. } | Error::NoSpace { .. }) => sim.options().create(DIR),
+            // A write of the state file has failed, which is no shortage any more.
+            Err(Error::Stopped { .. }) => sim.open(),
+            created => created,
+        };
+        append(&storage.unwrap(), 1..=2, 1);
+    };
+    for n in 0..120 {
+        let shortages: [&dyn Fn(&SimFileSystem); 6] = [
+            &|sim| sim.inject(Fault::new(Failure::OutOfMemory).skip(n)),
+            &|sim| sim.inject(Fault::new(Failure::NoDescriptors).skip(n)),
+            &|sim| sim.inject(Fault::new(Failure::NoSpace).skip(n)),
+            &|sim| sim.set_capacity(Some(n * 4096)),
+            &|sim| sim.set_descriptor_limit(Some(n as usize)),
+            &|sim| sim.set_threads(false),
+        ];
+        for (kind, shortage) in shortages.into_iter().enumerate() {
+            let _note = Note(format!("shortage {kind} at {n}"));
+            let sim = SimFileSystem::new(n);
+            shortage(&sim);
+            repeat(&sim, with_threads(&sim).create(DIR));
+        }
+    }
+}
+
+#[test]
+fn a_crash_while_a_creation_is_undone_leaves_a_store_or_none() {
+    let base = SimFileSystem::new(0);
+    let create = |sim: &SimFileSystem| {
+        sim.set_threads(false);
+        with_threads(sim).create(DIR).unwrap_err()
+    };
+    base.crash_everywhere(create, |sim, _| {
+        append(&sim.options().open_or_create(DIR).unwrap(), 1..=2, 1);
+    });
+}
