@@ -268,9 +268,19 @@ impl Dir {
         self.call("link", Some(name), |dir| dir.link(&text, &*to_dir.shared.handle, &text))
     }
 
-    /// Removes a file if it is there.
+    /// Frees a name. A directory that has it is not the store's to delete, and is renamed.
     pub fn remove(&self, name: Name) -> Result<()> {
-        match self.call("remove", Some(name), |dir| dir.remove(&name.to_string())) {
+        let text = name.to_string();
+        let remove = |dir: &dyn Directory| match dir.remove(&text) {
+            Err(cause)
+                if cause.kind() != ErrorKind::NotFound
+                    && dir.metadata(&text).is_ok_and(|found| !found.is_file) =>
+            {
+                dir.rename(&text, dir, &format!("{text}.aside-{:016x}", self.random()))
+            }
+            removed => removed,
+        };
+        match self.call("remove", Some(name), remove) {
             Err(error) if error.is_io(ErrorKind::NotFound) => {}
             removed => removed?,
         }

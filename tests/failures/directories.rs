@@ -1,7 +1,6 @@
 //! Directories that are renamed, deleted or copied, and names that are not files.
 
 use raft::Storage;
-#[cfg(unix)]
 use raft_disk::Options;
 use raft_disk::inspect::Inspector;
 use raft_disk::testing::SimFileSystem;
@@ -201,5 +200,30 @@ fn a_store_that_opened_only_for_reading_repeats_its_bootstrap_and_notices_its_de
         sim.files().iter().for_each(|path| sim.remove(path).unwrap());
         settle(&storage);
         assert_eq!((repeated.is_ok(), storage.stats().health), (true, Health::Stopped));
+    }
+}
+
+#[test]
+fn a_directory_under_a_name_that_opening_clears_is_moved_aside() {
+    let snapshots = ["tmp", "part", "snap"].map(|stage| format!("7-9-0000000000000001.{stage}"));
+    let others = ["state.tmp", "state.0", "state.1", "000000000001.tmp"].map(String::from);
+    for (name, repairs) in snapshots.iter().chain(&others).flat_map(|it| [(it, false), (it, true)])
+    {
+        let _note = Note(format!("{name}, with a repair: {repairs}"));
+        let dir = tempfile::tempdir().unwrap();
+        append(&Options::new().create(&dir).unwrap(), 1..=2, 1);
+        let path = dir.path().join(name);
+        _ = std::fs::remove_file(&path);
+        std::fs::create_dir(&path).and_then(|()| std::fs::write(path.join("kept"), "")).unwrap();
+
+        let inspector = Inspector::new(dir.path());
+        assert!(inspector.verify().unwrap().is_sound());
+        if repairs {
+            inspector.repair().unwrap().apply().unwrap();
+        }
+        assert!(log(&Options::new().open(&dir).unwrap()) == entries(1..=2, 1, 1000));
+        assert_eq!(inspector.verify().unwrap().findings, []);
+        let mut found = std::fs::read_dir(&dir).unwrap();
+        assert!(found.any(|it| it.unwrap().path().join("kept").exists()));
     }
 }
