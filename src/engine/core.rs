@@ -29,6 +29,8 @@ pub struct Core {
     pub room_requested: bool,
     /// The last write that needed space was refused.
     pub is_out_of_space: bool,
+    /// The segment and the group whose files are the next to be looked for.
+    pub next_checked: (u64, u64),
     /// The waste that entries were last moved for, unless the application has written since.
     pub waste_tackled: Option<i64>,
 }

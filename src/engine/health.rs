@@ -2,13 +2,18 @@
 
 use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 
 use slog::{error, warn};
 
 use super::Engine;
+use crate::disk::Name;
 use crate::error::{Error, Result};
 use crate::log::Waiter;
 use crate::stats::{Health, Stats};
+
+/// One check looks for this many segments, and for the snapshots of as many groups.
+const CHECKED_AT_ONCE: usize = 64;
 
 #[derive(Debug, Default)]
 pub struct Failures {
@@ -88,15 +93,45 @@ impl Engine {
         self.core().is_out_of_space |= matches!(error, Error::NoSpace { .. });
     }
 
-    /// Stops the store if what it writes can no longer be found under its name.
+    /// Stops the store if what it writes, or another file whose turn it is, can no longer be found
+    /// under its name.
     pub(super) fn check_in_place(&self) -> Result<()> {
         let active = self.core().tail.active.clone();
         let gone = match active {
             _ if !self.state_file.lock().is_in_place(&self.dir)? => self.dir.path().into(),
             Some(open) if !open.file.is_in_place()? => open.file.path(),
-            _ => return Ok(()),
+            _ => match self.find_missing_file()? {
+                Some(name) => self.dir.path_of(name),
+                None => return Ok(()),
+            },
         };
         Err(self.stop(Error::Vanished { path: gone }))
+    }
+
+    fn find_missing_file(&self) -> Result<Option<Name>> {
+        for name in self.next_files_to_check() {
+            if self.dir.metadata(*name)?.is_none() {
+                return Ok(Some(*name));
+            }
+        }
+        Ok(None)
+    }
+
+    /// The next few of the files that opening needs. The store keeps each while its name is held.
+    fn next_files_to_check(&self) -> Vec<Arc<Name>> {
+        let core = &mut *self.core();
+        let (segment, group) = core.next_checked;
+        let mut segments = core.tail.segments().skip_while(|it| it.number < segment);
+        let mut groups = core.groups.range(group..).map(|(_, group)| group);
+        let snapshots = groups.by_ref().take(CHECKED_AT_ONCE).filter_map(|group| {
+            let log = group.lock();
+            log.state.snapshot().map(|info| log.snapshots.file(info))
+        });
+        let names = segments.by_ref().take(CHECKED_AT_ONCE).map(|it| it.name.clone());
+        let names = names.chain(snapshots).collect();
+        core.next_checked =
+            (segments.next().map_or(0, |it| it.number), groups.next().map_or(0, |it| it.id));
+        names
     }
 
     pub fn stats(&self) -> Stats {

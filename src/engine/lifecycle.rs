@@ -81,6 +81,7 @@ impl Engine {
             state_len: 0,
             room_requested: false,
             is_out_of_space: true,
+            next_checked: (0, 0),
             // Opening is no reason to move entries: the first write is.
             waste_tackled: Some(i64::MIN),
         };

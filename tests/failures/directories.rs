@@ -227,3 +227,30 @@ fn a_directory_under_a_name_that_opening_clears_is_moved_aside() {
         assert!(found.any(|it| it.unwrap().path().join("kept").exists()));
     }
 }
+
+#[test]
+fn any_deleted_segment_or_newest_snapshot_stops_the_store_when_its_turn_comes() {
+    let base = SimFileSystem::new(0);
+    let storage = base.found();
+    storage.save(&entries(2..=2, 1, 10), None).unwrap();
+    for id in 1..100 {
+        let group = storage.store().create_group(id).unwrap();
+        group.bootstrap(voters(&[1])).unwrap();
+        group.save(&entries(2..=2, 1, 50_000), None).unwrap();
+        write_snapshot(&group, 2, b"state").unwrap();
+    }
+    drop(storage);
+    for path in [base.files_ending("log"), base.files_ending("snap")].concat() {
+        let _note = Note(format!("{path:?}"));
+        let sim = base.fork(0);
+        let storage = sim.open().unwrap();
+        settle(&storage);
+        let calls = sim.stats().calls;
+        storage.store().run_background();
+        assert!(sim.stats().calls - calls < 140, "one tick looks at too much");
+        sim.remove(&path).unwrap();
+        (0..2).for_each(|_| settle(&storage));
+        assert_err!(storage.sync(), Error::Stopped { cause }
+            if matches!(&*cause, Error::Vanished { path: gone } if *gone == path));
+    }
+}
