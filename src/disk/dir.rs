@@ -6,6 +6,7 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
+use super::failure::outlast_shortage;
 use super::{Handle, Name, Usage};
 use crate::damage::{Damage, DamageKind};
 use crate::error::{Error, Result};
@@ -15,7 +16,10 @@ use crate::sync::RwLock;
 
 /// Something that holds disk space which it can do without.
 pub trait Reclaim: Debug + Send + Sync {
-    fn reclaim(&self);
+    /// Called before a file takes up to `bytes` more.
+    fn anticipate(&self, bytes: u64) -> Result<()>;
+    /// Called after a call that needs `bytes` has found the disk full.
+    fn reclaim(&self, bytes: u64);
 }
 
 #[derive(Clone, Debug)]
@@ -178,16 +182,21 @@ impl Dir {
         })
     }
 
-    /// Makes a call that needs free space, and can be repeated if it finds none.
-    pub(super) fn with_space<T>(&self, mut call: impl FnMut() -> Result<T>) -> Result<T> {
-        let result = call();
-        if let Err(Error::NoSpace { .. }) = result
-            && let Some(holder) = self.reclaim.as_ref().and_then(Weak::upgrade)
-        {
-            holder.reclaim();
-            return call();
+    /// Makes a call that needs a name or `bytes` of free space, and can be repeated if it finds none.
+    pub(super) fn with_space<T>(
+        &self,
+        bytes: u64,
+        mut call: impl FnMut() -> Result<T>,
+    ) -> Result<T> {
+        let Some(holder) = self.reclaim.as_ref().and_then(Weak::upgrade) else { return call() };
+        if bytes > 0 {
+            outlast_shortage(|| holder.anticipate(bytes))?;
         }
-        result
+        match call() {
+            Err(Error::NoSpace { .. }) => holder.reclaim(bytes),
+            result => return result,
+        }
+        call()
     }
 
     pub fn lock(&self, access: Access) -> Result<Lock> {
@@ -233,7 +242,9 @@ impl Dir {
 
     pub fn create(&self, name: Name, mode: Mode) -> Result<Handle> {
         let text = name.to_string();
-        self.with_space(|| self.call("create", Some(name), |dir| dir.create(&text, self.owner)))?;
+        self.with_space(0, || {
+            self.call("create", Some(name), |dir| dir.create(&text, self.owner))
+        })?;
         self.open(name, mode)
     }
 
@@ -257,7 +268,9 @@ impl Dir {
 
     pub fn rename(&self, from: Name, to_dir: &Dir, to: Name) -> Result<()> {
         let (old, target, new) = (from.to_string(), &*to_dir.shared.handle, to.to_string());
-        self.with_space(|| self.call("rename", Some(from), |dir| dir.rename(&old, target, &new)))?;
+        self.with_space(0, || {
+            self.call("rename", Some(from), |dir| dir.rename(&old, target, &new))
+        })?;
         self.usage().moved(from, self.is_same(to_dir).then_some(to));
         Ok(())
     }

@@ -188,7 +188,9 @@ impl Handle {
     pub fn write_at(&self, buf: &[u8], offset: u64) -> Result<()> {
         self.dir.meters().bytes_written.add(buf.len() as u64);
         let write = || self.call("write", |file| file.write_at(buf, offset));
-        self.dir.with_space(|| outlast_shortage(write)).map_err(|error| error.at(offset))?;
+        self.dir
+            .with_space(buf.len() as u64, || outlast_shortage(write))
+            .map_err(|error| error.at(offset))?;
         self.length.iter().for_each(|length| length.reach(offset + buf.len() as u64));
         Ok(())
     }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::garbage::Garbage;
+use super::relocate::Tackled;
 use crate::error::{Error, Result};
 use crate::format::block::Block;
 use crate::format::index::Run;
@@ -31,8 +32,7 @@ pub struct Core {
     pub is_out_of_space: bool,
     /// The segment and the group whose files are the next to be looked for.
     pub next_checked: (u64, u64),
-    /// The waste that entries were last moved for, unless the application has written since.
-    pub waste_tackled: Option<i64>,
+    pub tackled: Tackled,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

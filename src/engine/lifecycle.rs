@@ -8,6 +8,7 @@ use slog::{info, warn};
 use super::Engine;
 use super::core::{Core, Phase};
 use super::garbage::Garbage;
+use super::relocate::Tackled;
 use super::worker::Worker;
 use crate::disk::{Dir, Name};
 use crate::error::{Error, Result};
@@ -83,7 +84,7 @@ impl Engine {
             is_out_of_space: true,
             next_checked: (0, 0),
             // Opening is no reason to move entries: the first write is.
-            waste_tackled: Some(i64::MIN),
+            tackled: Tackled { waste: Some(i64::MIN), gain: None },
         };
         let (store_id, identity) = (state.store, state.identity);
         let slot = match repairs.carry_out(&dir, &copies, state) {

@@ -52,7 +52,7 @@ impl Engine {
         *refusals += 1;
         if *refusals == 2 {
             return if purpose == Purpose::Append {
-                self.give_back_space()
+                self.give_back_space(need.bytes)
             } else {
                 self.give_back_idle_space()
             };

@@ -3,7 +3,7 @@
 //!
 //! The sparsest segments go first, and only while the disk holds too much that is dead. Their
 //! entries are gathered and then written in one burst. Cold data therefore collects in dense
-//! segments, which are never chosen, instead of being carried along with every new one.
+//! segments, which only a full disk chooses, instead of being carried along with every new one.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -11,8 +11,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::Engine;
 use super::core::Purpose;
+use crate::disk::SECTOR_LEN;
 use crate::error::{Error, Result};
 use crate::format::block::Block;
+use crate::format::header::FIRST_FRAME;
 use crate::log::Group;
 use crate::log::rules::{Decision, Rules};
 use crate::segment::Segment;
@@ -28,8 +30,22 @@ pub enum Urgency {
     Routine,
     /// Three. Past that, writers wait for the moving.
     Overdue,
-    /// None.
+    /// None that moving can give back, in dense segments too.
     DiskFull,
+}
+
+/// What entries were last moved for, unless the application has written since.
+#[derive(Debug, Default)]
+pub struct Tackled {
+    pub waste: Option<i64>,
+    /// On a full disk, which has a measure of its own.
+    pub gain: Option<i64>,
+}
+
+impl Tackled {
+    fn of(&mut self, urgency: Urgency) -> &mut Option<i64> {
+        if urgency == Urgency::DiskFull { &mut self.gain } else { &mut self.waste }
+    }
 }
 
 /// Entries on their way, packed so that they hold on to no read buffer.
@@ -43,7 +59,8 @@ impl Engine {
     /// Moves one burst of entries if that is due, and tells whether it was.
     pub(super) fn relocate(&self, urgency: Urgency) -> Result<bool> {
         // Before the lock too, so that a writer does not wait for a burst that is only routine.
-        if self.excess_waste(urgency).is_none() {
+        // On a full disk it must wait, for the space that the burst will free.
+        if urgency != Urgency::DiskFull && self.excess_waste(urgency).is_none() {
             return Ok(false);
         }
         let _moving = self.moving.lock();
@@ -52,7 +69,12 @@ impl Engine {
             return Ok(false);
         }
         let moved = self.empty(victims).and_then(|()| self.seal_and_free());
-        moved.map(|_| true).inspect_err(|_| self.core().waste_tackled = None)
+        moved.inspect_err(|_| *self.core().tackled.of(urgency) = None)?;
+        // If new entries got the freed files, the room for moving would be gone for good.
+        if self.measure_space()?.for_appending() == 0 {
+            self.dispose_of_all()?;
+        }
+        Ok(true)
     }
 
     fn empty(&self, victims: Vec<Arc<Segment>>) -> Result<()> {
@@ -104,47 +126,72 @@ impl Engine {
         }
     }
 
-    /// The waste of all sealed segments if it calls for moving, and how much of it may stay.
+    /// What emptying a segment is worth.
+    fn worth(&self, segment: &Segment, urgency: Urgency) -> i64 {
+        if urgency == Urgency::DiskFull { gain(segment) } else { self.waste(segment) }
+    }
+
+    /// The waste of the log if it calls for moving, and how much of it may stay.
     fn excess_waste(&self, urgency: Urgency) -> Option<(i64, i64)> {
-        let core = self.core();
+        let core = &mut *self.core();
         let (sealed, limit) = (|| core.tail.sealed.values(), core.tail.limit.bytes);
-        let usual_len = sealed().map(|segment| segment.len()).max()?.min(limit) as i64;
+        let usual_len = sealed().map(|segment| segment.len()).max().unwrap_or(0).min(limit) as i64;
         let wastes = sealed().map(|segment| self.waste(segment));
         let (waste, tolerated, left) = match urgency {
             Urgency::Routine => (wastes.sum(), 2 * usual_len, usual_len),
             Urgency::Overdue => (wastes.sum(), 3 * usual_len, usual_len),
-            Urgency::DiskFull => (wastes.filter(|&waste| waste > 0).sum(), 0, 0),
+            Urgency::DiskFull => (core.tail.segments().map(|it| gain(it).max(0)).sum(), 0, 0),
         };
         // Only a burst that helped earns another, so an idle store comes to rest.
-        let is_in_vain = core.waste_tackled.is_some_and(|before| waste >= before);
-        let is_first_need = urgency == Urgency::DiskFull && core.waste_tackled == Some(i64::MIN);
-        (waste > tolerated && (!is_in_vain || is_first_need)).then_some((waste, left))
+        let is_in_vain = core.tackled.of(urgency).is_some_and(|before| waste >= before);
+        (waste > tolerated && !is_in_vain).then_some((waste, left))
     }
 
     /// By number.
     fn choose_victims(&self, urgency: Urgency) -> Result<Vec<Arc<Segment>>> {
         let Some((before, left)) = self.excess_waste(urgency) else { return Ok(Vec::new()) };
-        let room = self.measure_space()?.for_moving().saturating_add(self.idle_bytes());
+        let (space, idle) = (self.measure_space()?, self.idle_bytes());
+        let usual_room = space.beyond_reserve().saturating_add(idle);
+        // The reserve is lent only to a full disk, and for one segment, which pays it back.
+        let mut room = usual_room;
+        if urgency == Urgency::DiskFull {
+            room = space.for_moving().saturating_add(idle);
+            self.seal_active_if_worth_moving(room)?;
+        }
         let core = self.core();
         let burst = core.tail.limit.bytes.min(LARGEST_BURST);
         let sealed = core.tail.sealed.values();
         let mut victims: Vec<_> =
-            sealed.filter(|segment| self.waste(segment) > 0).cloned().collect();
+            sealed.filter(|segment| self.worth(segment, urgency) > 0).cloned().collect();
         drop(core);
         victims.sort_by_cached_key(|segment| segment.live() * 1024 / segment.len().max(1));
         let (mut waste, mut live) = (before, 0);
         victims.retain(|segment| {
-            let is_wanted = waste > left && live < burst;
-            (waste, live) = (waste - self.waste(segment), live + segment.live());
-            // A burst that runs out of space half way frees nothing.
-            is_wanted && live <= room / 8 * 7
+            let is_taken = waste > left && live < burst && fits(live + segment.live(), room);
+            if is_taken {
+                (waste, live) = (waste - self.worth(segment, urgency), live + segment.live());
+                room = usual_room;
+            }
+            is_taken
         });
         // A lack of room may pass with no write, so it does not count as an attempt.
         if !victims.is_empty() {
-            self.core().waste_tackled = Some(before);
+            *self.core().tackled.of(urgency) = Some(before);
         }
         victims.sort_by_key(|segment| segment.number);
         Ok(victims)
+    }
+
+    /// On a small volume the segment that is being written can hold much of what is dead.
+    fn seal_active_if_worth_moving(&self, room: u64) -> Result<()> {
+        let mut core = self.core_for_rolling()?;
+        let active = core.tail.active.as_ref().map(|open| &open.segment);
+        if active.is_some_and(|it| gain(it) > 0 && fits(it.live(), room)) {
+            let newest = core.queue.newest;
+            core.tail.retire(newest);
+        }
+        drop(core);
+        self.seal_and_free().map(drop)
     }
 
     /// Returns the bytes gathered. What the group has dropped meanwhile is passed over.
@@ -188,4 +235,16 @@ impl Engine {
         }
         Ok(())
     }
+}
+
+/// What emptying a segment frees beyond what its entries take elsewhere. They are counted a sixteenth
+/// too high, so that a segment is not written again for next to nothing.
+fn gain(segment: &Segment) -> i64 {
+    let cost = segment.live() * 17 / 16 + FIRST_FRAME + SECTOR_LEN;
+    if segment.is_stuck.load(Relaxed) { 0 } else { segment.written() as i64 - cost as i64 }
+}
+
+/// A burst that runs out of space half way frees nothing, so this leaves a margin.
+fn fits(live: u64, room: u64) -> bool {
+    live <= room / 8 * 7
 }

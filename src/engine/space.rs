@@ -2,6 +2,10 @@
 //!
 //! The store's *share* is what its log takes plus what is free. The log leaves a part of that as a
 //! reserve, because a full log gets shorter only by a snapshot, which needs room first.
+//!
+//! Where groups share segments, compacting one of them frees none: the entries of the others must be
+//! moved, and that needs room too. So the log also leaves a segment's worth for moving, and gives
+//! back what is dead in it before a snapshot takes that room.
 
 use super::Engine;
 use super::relocate::Urgency;
@@ -19,6 +23,8 @@ const LARGEST_RESERVE: u64 = 32 << 20;
 pub struct Space {
     free: u64,
     share: u64,
+    /// What is left free beside the reserve, so that any one segment can be emptied.
+    moving_room: u64,
 }
 
 impl Space {
@@ -28,7 +34,19 @@ impl Space {
 
     /// What new entries may take.
     pub fn for_appending(self) -> u64 {
+        self.beyond_reserve().saturating_sub(self.moving_room)
+    }
+
+    /// What entries may take that are moved before anything has been refused.
+    pub fn beyond_reserve(self) -> u64 {
         self.free.saturating_sub(self.reserve())
+    }
+
+    /// Whether taking `bytes` comes near the room for moving. The margin is for file systems that
+    /// count blocks as free which they give to nobody, as ext4 does with 2% of them, up to 16 MiB.
+    fn endangers_moving(self, bytes: u64) -> bool {
+        let margin = (self.share / PARTS).min(LARGEST_RESERVE) / 2;
+        self.moving_room > 0 && self.free.saturating_sub(bytes) < self.moving_room + margin
     }
 
     /// What entries may take that are moved in order to free more.
@@ -56,8 +74,13 @@ impl Engine {
         // A power of two, so that it does not change with every file that others write.
         let fitting = 1 << (share / PARTS).max(LEAST_SEGMENT).ilog2();
         let bytes = self.options.segment_limit().min(fitting);
-        self.core().tail.limit = Limit { bytes, entries: self.options.segment_entries };
-        Ok(Space { free, share })
+        let mut core = self.core();
+        core.tail.limit = Limit { bytes, entries: self.options.segment_entries };
+        // Older segments may be from before the limit fell.
+        let oldest = core.tail.segments().next().map_or(0, |segment| segment.len());
+        let moving_room =
+            if core.groups.len() > 1 { bytes.max(oldest).min(share / PARTS) } else { 0 };
+        Ok(Space { free, share, moving_room })
     }
 
     /// The bytes of log files that are freed, or prepared and not yet written.
@@ -79,17 +102,21 @@ impl Engine {
         self.flush()
     }
 
-    /// Gives back all the space that the log can do without.
-    pub(super) fn give_back_space(&self) -> Result<()> {
+    /// Gives back the space that the log can do without, until new entries could take `wanted`.
+    pub(super) fn give_back_space(&self, wanted: u64) -> Result<()> {
+        self.give_back_idle_space()?;
+        // One burst in any case, because a volume can refuse what it counts as free.
         loop {
+            let moved = self.note_outcome("moving", self.relocate(Urgency::DiskFull));
+            // Even if it was another thread that moved.
             self.give_back_idle_space()?;
-            if !self.note_outcome("moving", self.relocate(Urgency::DiskFull)) {
+            if !moved || self.measure_space()?.for_appending() >= wanted {
                 return Ok(());
             }
         }
     }
 
-    /// The same without moving entries.
+    /// Gives back all that takes no moving of entries.
     pub(super) fn give_back_idle_space(&self) -> Result<()> {
         self.free_dead_log()?;
         self.give_back_spare_room()
@@ -114,10 +141,18 @@ impl Engine {
 }
 
 impl Reclaim for Engine {
-    fn reclaim(&self) {
+    fn anticipate(&self, bytes: u64) -> Result<()> {
+        let is_running = self.core().is_running();
+        if is_running && self.measure_space()?.endangers_moving(bytes) {
+            self.reclaim(bytes);
+        }
+        Ok(())
+    }
+
+    fn reclaim(&self, bytes: u64) {
         if self.core().is_running() {
             // Under a kind that the maintainer repeats, or a failure would never be cleared.
-            self.note_outcome("deleting", self.give_back_space().map(|()| true));
+            self.note_outcome("deleting", self.give_back_space(bytes).map(|()| true));
         }
     }
 }

@@ -1,14 +1,17 @@
 //! Keeping the state file as long as its content needs, and not much longer.
 
 use super::Engine;
+use crate::disk::Reclaim;
 use crate::error::{Error, Result};
 use crate::state::ImageBound;
 
 impl Engine {
     /// Makes the state file long enough for `bound`, with whatever space can be had.
     pub(super) fn provide_state_room(&self, bound: ImageBound) -> Result<()> {
+        let more = 2 * bound.ample_len().saturating_sub(self.core().state_len);
+        self.anticipate(more)?;
         match self.grow_state_file(bound) {
-            Err(Error::NoSpace { .. }) => self.give_back_space()?,
+            Err(Error::NoSpace { .. }) => self.give_back_space(more)?,
             grown => return grown,
         }
         self.grow_state_file(bound).inspect_err(|error| self.note_refusal(error))

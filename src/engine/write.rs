@@ -5,6 +5,7 @@ use std::sync::Arc;
 use raft::eraftpb::Entry;
 
 use super::core::{Core, Phase, Purpose};
+use super::relocate::Tackled;
 use super::{Engine, GroupHandle};
 use crate::error::{Error, Result};
 use crate::format::block::Block;
@@ -82,7 +83,9 @@ impl Engine {
             drop(log);
 
             core.cache.evict(core.queue.durable);
-            core.waste_tackled.take_if(|_| is_news);
+            if is_news {
+                core.tackled = Tackled::default();
+            }
             let freed = if empties_segment { core.free_dead_segments() } else { None };
             let asks_room = !core.room_requested && core.tail.room_wanted().is_some();
             core.room_requested |= asks_room;

@@ -1,5 +1,9 @@
 //! How much of a volume the store takes, and that it can always go on.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
 use raft::Storage;
 use raft_disk::testing::SimFileSystem;
 use raft_disk::{DiskStorage, Error, Health, Options};
@@ -242,4 +246,67 @@ fn a_state_copy_that_is_healed_on_a_full_disk_has_room_for_every_vote() {
         }
     }
     assert!(accepted > 0);
+}
+
+/// Fills a volume with the entries of `groups` in turn, and then snapshots and compacts each.
+fn assert_every_group_gets_through(volume: u64, groups: u64, entry: usize, snapshot: usize) {
+    for in_background in [false, true] {
+        let _note = Note(format!("{groups} groups, {snapshot} bytes, background {in_background}"));
+        let (_sim, first) = on_volume(volume);
+        let (mut batch, mut all) = (first.store().batch(), vec![first.clone()]);
+        for id in 1..groups {
+            all.push(batch.create_group(id).unwrap());
+            batch.bootstrap(&all[id as usize], voters(&[1])).unwrap();
+        }
+        batch.finish().unwrap();
+        let idle = || in_background.then(|| settle(&first));
+        let save = |group: &DiskStorage| {
+            let next = group.last_index().unwrap() + 1;
+            group.submit_save(&entries(next..=next, 1, entry), None).map(drop)
+        };
+        while all.iter().all(|group| save(group).is_ok()) {
+            idle();
+        }
+        assert!(first.stats().live_bytes > volume / 2);
+        for (done, group) in all.iter().enumerate() {
+            let last = group.last_index().unwrap();
+            let written = write_snapshot(group, last, &noise(last, snapshot));
+            written.unwrap_or_else(|error| panic!("after {done}: {error}, {:?}", first.stats()));
+            group.compact(last + 1).unwrap();
+            idle();
+        }
+        save(&first).unwrap();
+    }
+}
+
+#[test]
+fn groups_whose_snapshots_together_exceed_the_reserve_all_get_through() {
+    for (groups, snapshot) in
+        [(2, 1_200_000), (8, 1_200_000), (100, 24_000), (100, 80_000), (600, 100), (1000, 100)]
+    {
+        assert_every_group_gets_through(16 * MIB, groups, 500, snapshot);
+    }
+    assert_every_group_gets_through(64 * MIB, 1000, 4000, 100);
+}
+
+#[test]
+fn moving_in_the_background_leaves_the_reserve_to_snapshots() {
+    let (sim, busy) = on_volume(16 * MIB);
+    let idle = busy.store().create_group(1).unwrap();
+    let save = |group: &DiskStorage, len| {
+        let next = group.last_index().unwrap() + 1;
+        group.save(&entries(next..=next, 1, len), None).is_ok()
+    };
+    while save(&idle, 30_000) && save(&busy, 60_000) {}
+    // Another program takes all but a part of the reserve.
+    let capacity = sim.used_bytes() + MIB;
+    sim.set_capacity(Some(capacity));
+    compact_through(&busy, busy.last_index().unwrap());
+    let least = Arc::new(AtomicU64::new(u64::MAX));
+    let (disk, seen) = (sim.clone(), least.clone());
+    sim.set_hook(move |_, _| _ = seen.fetch_min(capacity - disk.used_bytes(), Relaxed));
+    settle(&busy);
+    sim.clear_hook();
+    assert_eq!(least.load(Relaxed), MIB);
+    assert!(save(&busy, 2 * MIB as usize), "a save that needs the room has it given back");
 }
