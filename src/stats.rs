@@ -12,7 +12,8 @@ use crate::sync::Mutex;
 pub struct Stats {
     /// Whether the store works as it should.
     pub health: Health,
-    /// How often background work has failed. Whatever fails is tried again a second later.
+    /// How often background work has failed. It is tried again a second later, unless the failure
+    /// has stopped the store. A segment whose live entries are damaged is not moved again.
     pub background_failures: u64,
     /// The message of the error that stopped the store, or else of the last background failure.
     pub last_failure: Option<String>,
@@ -66,7 +67,8 @@ pub enum Health {
     Healthy,
     /// Some background work failed when it was last tried, so disk use may grow.
     Degraded,
-    /// The last write that needed space was refused for lack of it.
+    /// The last write that needed space in the log or the state file was refused for lack of it, or
+    /// opening has repairs that wait for space. A snapshot that finds no room only fails.
     OutOfSpace,
     /// A read has found damage since the store was opened.
     Damaged,

@@ -137,7 +137,8 @@ impl Store {
     /// Closes the store now, for every handle on it, and says whether that went well.
     ///
     /// After `Ok`, all that was submitted is durable, commit indexes included. Either way the
-    /// directory is free to be opened again, and later calls fail with [`Error::Closed`](crate::Error::Closed).
+    /// directory is free to be opened again. Later writes fail, after a clean close with
+    /// [`Error::Closed`](crate::Error::Closed); what is in memory can still be read.
     /// Dropping the last handle does the same, but can tell only the logger of a failure.
     pub fn close(&self) -> Result<()> {
         self.engine().close()

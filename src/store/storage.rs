@@ -65,6 +65,10 @@ impl DiskStorage {
     /// store. It may be repeated at every start: with the founding membership it changes nothing, and
     /// with another it fails with [`Error::AlreadyBegun`].
     ///
+    /// Some replicas cannot know the founding membership: one that began from a snapshot, one whose
+    /// membership was forced, and one that release 0.1.0 founded and that had compacted a membership
+    /// change before the upgrade. They accept any membership, and change nothing.
+    ///
     /// The membership stands at index 1, which is compacted already, so the first entry is 2. A
     /// node that joins later then starts from a snapshot, and so learns the true membership.
     pub fn bootstrap(&self, membership: impl Into<ConfState>) -> Result<()> {
