@@ -30,10 +30,17 @@ fn for_seeds(mut trial: impl FnMut(u64) -> bool) {
     }
 }
 
+/// A replay may be of one seed, which need not reach every kind of operation.
+fn is_replay() -> bool {
+    setting("CRASH_SEED", 0) > 0
+}
+
 fn assert_reached_everything(tally: Tally) {
     println!("{tally:?}");
     let Tally { bytes_moved, installs, resumes, fetches, .. } = tally;
-    assert!([bytes_moved, installs, resumes, fetches].iter().all(|&count| count > 0));
+    assert!(
+        is_replay() || [bytes_moved, installs, resumes, fetches].iter().all(|&count| count > 0)
+    );
 }
 
 #[test]
@@ -57,7 +64,7 @@ fn a_crash_at_every_operation_loses_nothing() {
     });
     println!("checked {} crash states", tally.crash_states);
     assert_reached_everything(tally);
-    assert!(tally.faults > 0 && tally.unreadable > 0);
+    assert!(is_replay() || (tally.faults > 0 && tally.unreadable > 0));
 }
 
 /// Without forks a run is cheap, so these reach rarer sequences of faults and recoveries.
