@@ -7,31 +7,30 @@ use std::collections::{BTreeMap, VecDeque};
 use std::error::Error;
 use std::time::{Duration, Instant};
 
-use kv::KeyValues;
+use kv::{KeyValues, Value};
 use raft::Storage;
-use raft::eraftpb::{ConfChange, Message};
+use raft::eraftpb::Message;
 use raft_disk::{DiskStorage, Node};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 #[derive(Default)]
 struct Cluster {
-    nodes: BTreeMap<u64, Node<KeyValues>>,
+    nodes: BTreeMap<u64, Node<KeyValues, Value>>,
     network: VecDeque<Message>,
     keys: usize,
 }
 
 impl Cluster {
     fn start(&mut self, id: u64, storage: DiskStorage) -> Result<()> {
-        let config =
-            raft::Config { id, pre_vote: true, max_size_per_msg: 1 << 20, ..Default::default() };
+        let config = raft::Config::new(id);
         let logger = slog::Logger::root(slog::Discard, slog::o!());
         self.nodes.insert(id, Node::new(storage, &config, KeyValues::default(), &logger)?);
         Ok(())
     }
 
     /// Delivers messages, and lets time pass whenever there are none.
-    fn run_until(&mut self, is_done: impl Fn(&Self) -> bool) -> Result<()> {
+    fn run_until(&mut self, mut is_done: impl FnMut(&Self) -> bool) -> Result<()> {
         let deadline = Instant::now() + Duration::from_secs(20);
         while !is_done(self) {
             if Instant::now() > deadline {
@@ -53,7 +52,7 @@ impl Cluster {
         Ok(())
     }
 
-    fn leader(&mut self) -> Result<&mut Node<KeyValues>> {
+    fn leader(&mut self) -> Result<&mut Node<KeyValues, Value>> {
         self.run_until(|cluster| cluster.nodes.values().any(Node::is_leader))?;
         Ok(self.nodes.values_mut().find(|node| node.is_leader()).ok_or("no leader")?)
     }
@@ -84,12 +83,12 @@ fn main() -> Result<()> {
         cluster.start(id, storage)?;
     }
     cluster.put(5000)?;
-    let first = cluster.leader()?.raw().raft.id;
+    let first = cluster.leader()?.status().id;
     println!("node {first} leads, and {} writes are on three disks", cluster.keys);
 
     cluster.nodes.remove(&first);
     cluster.put(5000)?;
-    let second = cluster.leader()?.raw().raft.id;
+    let second = cluster.leader()?.status().id;
     println!("node {first} is dropped; node {second} leads, and the writes reach {}", cluster.keys);
 
     let storage = DiskStorage::open(dir(first))?;
@@ -99,7 +98,7 @@ fn main() -> Result<()> {
 
     cluster.nodes.values_mut().for_each(Node::compact);
     let is_compacted =
-        |node: &Node<_>| node.storage().first_index().is_ok_and(|first| first > 10_000);
+        |node: &Node<_, _>| node.storage().first_index().is_ok_and(|first| first > 10_000);
     cluster.run_until(|cluster| cluster.nodes.values().all(is_compacted))?;
     println!(
         "all take a snapshot and compact: the log begins at {}",
@@ -107,8 +106,8 @@ fn main() -> Result<()> {
     );
 
     cluster.start(4, DiskStorage::create(dir(4))?)?;
-    let add_node = ConfChange { node_id: 4, ..Default::default() };
-    cluster.leader()?.raw_mut()?.propose_conf_change(Vec::new(), add_node)?;
+    let mut adding = cluster.leader()?.handle().add_voter(4, "");
+    cluster.run_until(|_| adding.try_take().is_some_and(|outcome| outcome.is_ok()))?;
     cluster.put(100)?;
     let received = cluster.nodes[&4].storage().stats().snapshot_bytes_received;
     println!(

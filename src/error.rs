@@ -12,8 +12,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a call failed.
 ///
-/// Only [`Stopped`](Self::Stopped) leaves the outcome of a write open. After any other error the
-/// call has changed nothing, and the store goes on working.
+/// Only [`Stopped`](Self::Stopped) and [`OutcomeUnknown`](Self::OutcomeUnknown) leave the outcome
+/// open. After any other error the call has changed nothing, and the store goes on working.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each variant's message explains its fields")]
@@ -54,7 +54,7 @@ pub enum Error {
     Vanished { path: PathBuf },
 
     /// Code panicked while it worked for the store: the file system's, a waker, a logger, or the
-    /// store's own. This is the cause of a [`Stopped`](Self::Stopped).
+    /// store's own, which stops the store; or the application's, as it wrote a snapshot.
     #[error("a thread panicked while it worked for the store: {message:?}")]
     Panicked { message: String },
 
@@ -164,6 +164,29 @@ pub enum Error {
     #[error("bad snapshot stream at byte {offset}: {reason}")]
     BadSnapshotStream { offset: u64, reason: &'static str },
 
+    /// The application dropped the snapshot that it was to restore, without reading it.
+    #[error(
+        "the snapshot at index {index} was dropped unread, so the state machine lacks its state"
+    )]
+    RestoreSkipped { index: u64 },
+
+    /// A request was not carried out, and never will be. It is safe to make it again, at `leader`
+    /// if that is known.
+    #[error("refused: {reason}")]
+    Refused { reason: Refusal, leader: Option<u64> },
+
+    /// A request may or may not have taken effect, or may still do so.
+    #[error("the request may or may not have taken effect")]
+    OutcomeUnknown,
+
+    /// A message was dropped, and the node goes on.
+    #[error("dropped a message from node {from}: {reason}")]
+    BadMessage { from: u64, reason: &'static str },
+
+    /// The node has stopped for good. Drop it, and open its store again.
+    #[error("the node has failed, and must be started anew: {cause}")]
+    NodeFailed { cause: Arc<str> },
+
     /// The application's own code or stream failed.
     #[error("the application failed: {0}")]
     Application(#[source] io::Error),
@@ -174,6 +197,11 @@ pub enum Error {
 }
 
 impl Error {
+    /// Whether the same call may well succeed later, with nothing lost meanwhile.
+    pub(crate) fn is_shortage(&self) -> bool {
+        matches!(self, Error::NoSpace { .. } | Error::Exhausted { .. })
+    }
+
     pub(crate) fn panicked(payload: &(dyn Any + Send)) -> Self {
         let text = payload.downcast_ref::<String>().map(String::as_str);
         let message = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("");
@@ -214,6 +242,52 @@ impl From<Damage> for Error {
     fn from(damage: Damage) -> Self {
         Error::Damaged(Box::new(damage))
     }
+}
+
+/// Why a request was refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each variant's message explains it")]
+pub enum Refusal {
+    #[error("this node does not lead, or has lost the lead")]
+    NotLeader,
+    #[error("no leader with a quorum could be reached in time")]
+    NoLeader,
+    #[error("too much is waiting to be committed and applied")]
+    Busy,
+    #[error("there is no room for more log")]
+    NoSpace,
+    #[error("another membership change is under way")]
+    ChangePending,
+    #[error("the change would leave no voter")]
+    LastVoter,
+    #[error("the change does not fit the membership")]
+    BadChange,
+    #[error("too few of the voters that the change would leave are answering")]
+    NoQuorum,
+    #[error("that node is not a voter")]
+    NotVoter,
+    #[error("the node is shutting down, has stopped or has been removed")]
+    Stopped,
+}
+
+impl Refusal {
+    /// In the order of their codes on the wire.
+    pub(crate) const ALL: [Refusal; 10] = {
+        use Refusal::*;
+        [
+            NotLeader,
+            NoLeader,
+            Busy,
+            NoSpace,
+            ChangePending,
+            LastVoter,
+            BadChange,
+            NoQuorum,
+            NotVoter,
+            Stopped,
+        ]
+    };
 }
 
 /// The cluster and node that a store belongs to.

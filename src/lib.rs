@@ -84,23 +84,39 @@ mod engine;
 mod store;
 
 pub mod inspect;
+mod screen;
+
+mod transfer;
+
+mod driver;
+
+mod request;
+
+mod host;
 mod node;
 
 #[cfg(feature = "testing")]
 pub mod testing;
 
 pub use damage::{Damage, DamageKind};
+pub use driver::{
+    Driver, Event, FollowerStatus, MembershipChange, NodeOptions, Problem, ProblemKind, Standing,
+    Status, Task,
+};
 pub use engine::GroupUsage;
-pub use error::{Error, Identity, Quarantine, Result};
-pub use node::{Node, NodeOptions, StateMachine, TransferProgress, Transfers, View};
+pub use error::{Error, Identity, Quarantine, Refusal, Result};
+pub use host::{Bundle, Host, HostHandle};
+pub use node::Node;
 pub use options::Options;
 pub use recovery::RecoveryReport;
+pub use request::{Handle, Request, StateMachine, View};
 pub use snapshot::{SnapshotReader, SnapshotRequest};
 pub use stats::{Distribution, Health, Stats};
 pub use store::{
     Batch, DiskStorage, Import, IncomingSnapshot, OutgoingSnapshot, Pending, Restart,
     SnapshotWriter, Store,
 };
+pub use transfer::{TransferProgress, Transfers};
 
 /// The manual's examples are tests too.
 #[cfg(doctest)]

@@ -24,6 +24,9 @@ pub const GROUPS: u64 = 1 << 21;
 /// The node ids in one membership, over all its lists.
 pub const MEMBERS: u64 = 16 << 10;
 
+/// The address of one member: 1 KiB.
+pub const ADDRESS_BYTES: u64 = 1 << 10;
+
 /// One chunk of a snapshot: 1 MiB.
 pub const SNAPSHOT_CHUNK_BYTES: u64 = 1 << 20;
 

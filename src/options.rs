@@ -53,6 +53,9 @@ pub struct Options {
     pub(crate) file_system: Arc<dyn FileSystem>,
     #[cfg_attr(feature = "serde", serde(skip))]
     pub(crate) threads: bool,
+    /// From this many groups up, small snapshots are embedded in the state file.
+    #[cfg_attr(feature = "serde", serde(skip))]
+    pub(crate) many_groups: usize,
 }
 
 impl Default for Options {
@@ -75,6 +78,7 @@ impl Default for Options {
             logger: Logger::root(slog::Discard, slog::o!()),
             file_system: Arc::new(OsFileSystem::default()),
             threads: true,
+            many_groups: 32,
         }
     }
 }
@@ -179,6 +183,13 @@ impl Options {
     #[cfg(feature = "testing")]
     pub fn without_threads(self) -> Self {
         Self { threads: false, ..self }
+    }
+
+    /// Embeds small snapshots in the state file however few groups there are, as a store of 32 or
+    /// more does.
+    #[cfg(feature = "testing")]
+    pub fn as_if_many_groups(self) -> Self {
+        Self { many_groups: 0, ..self }
     }
 
     /// The size at which a segment rolls.

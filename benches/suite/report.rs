@@ -16,6 +16,7 @@ pub enum Target {
     /// A rate of at least so many times the peer's.
     Higher(f64, &'static str),
     AtMost(f64),
+    AtLeast(f64),
 }
 
 struct Verdict {
@@ -86,12 +87,12 @@ impl Table {
             Target::Lower(bound, peer) => {
                 (against(peer).map(|theirs| theirs / own), format!("× lower than {peer}"), bound)
             }
-            Target::AtMost(bound) => (Some(own), String::new(), bound),
+            Target::AtMost(bound) | Target::AtLeast(bound) => (Some(own), String::new(), bound),
         };
         let Some(value) = value else { return };
         let (sign, met) = match target {
             Target::Within(..) | Target::AtMost(_) => ("≤", value <= bound),
-            Target::Lower(..) | Target::Higher(..) => ("≥", value >= bound),
+            Target::Lower(..) | Target::Higher(..) | Target::AtLeast(_) => ("≥", value >= bound),
         };
         let line = if who == OURS { String::new() } else { format!("{who}, ") };
         self.verdicts.push(Verdict {

@@ -7,27 +7,25 @@ use std::sync::Arc;
 use raft::eraftpb::Entry;
 use raft_disk::{SnapshotReader, StateMachine, View};
 
-/// A command is `key=value`. So is each record of a snapshot.
+pub type Value = Option<Arc<str>>;
+
+/// A command is `key=value`, and returns the value before. A record of a snapshot has the same form.
 #[derive(Debug, Default)]
 pub struct KeyValues {
     pub map: BTreeMap<Arc<str>, Arc<str>>,
-    /// The contexts of the entries applied since somebody last took them.
-    pub contexts: Vec<Vec<u8>>,
 }
 
 impl KeyValues {
-    fn put(&mut self, command: &[u8]) {
-        if let Some((key, value)) = String::from_utf8_lossy(command).split_once('=') {
-            self.map.insert(key.into(), value.into());
-        }
+    fn put(&mut self, command: &[u8]) -> Value {
+        let command = String::from_utf8_lossy(command);
+        let (key, value) = command.split_once('=')?;
+        self.map.insert(key.into(), value.into())
     }
 }
 
-impl StateMachine for KeyValues {
-    fn apply(&mut self, entry: &Entry) -> io::Result<()> {
-        self.put(&entry.data);
-        self.contexts.extend((!entry.context.is_empty()).then(|| entry.context.to_vec()));
-        Ok(())
+impl StateMachine<Value> for KeyValues {
+    fn apply(&mut self, entry: &Entry) -> io::Result<Value> {
+        Ok(self.put(&entry.data))
     }
 
     fn freeze(&mut self) -> io::Result<View> {

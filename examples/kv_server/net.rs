@@ -1,94 +1,90 @@
-//! The transport. It knows nothing of snapshots: they are messages like any other.
+//! The transport. It knows nothing of snapshots or requests: they are messages like any other.
 
-use std::io::{self, BufRead, BufReader, Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::sync::Arc;
-use std::sync::mpsc::{self, Sender, SyncSender};
-use std::task::Wake;
-use std::thread;
+use std::collections::HashMap;
+use std::io;
+use std::time::Duration;
 
 use protobuf::Message as _;
 use raft::eraftpb::Message;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, BufWriter};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::mpsc::{self, Receiver, Sender};
+
+use super::server::{self, Kv};
 
 /// A peer opens with this line. After it come messages, each with its length in four bytes.
 const PEER: &str = "raft\n";
-const LONGEST_MESSAGE: u64 = 4 << 20;
+const LONGEST_MESSAGE: u32 = 4 << 20;
 const LONGEST_LINE: u64 = 1 << 20;
 
-pub enum Event {
-    Message(Box<Message>),
-    Command(String, Sender<String>),
-    Wake,
-}
-
-/// Wakes the server's loop when the storage has finished something.
-pub struct Alarm(pub SyncSender<Event>);
-
-impl Wake for Alarm {
-    fn wake(self: Arc<Self>) {
-        // If the queue is full, the loop is about to run anyway.
-        let _ = self.0.try_send(Event::Wake);
-    }
-}
-
-pub fn listen(address: SocketAddr, events: SyncSender<Event>) -> io::Result<()> {
-    let listener = TcpListener::bind(address)?;
-    thread::spawn(move || {
-        for stream in listener.incoming().flatten() {
-            let events = events.clone();
-            thread::spawn(move || serve(&stream, &events));
+pub async fn listen(address: &str, kv: Kv) -> io::Result<()> {
+    let listener = TcpListener::bind(address).await?;
+    tokio::spawn(async move {
+        loop {
+            match listener.accept().await {
+                Ok((stream, _)) => _ = tokio::spawn(serve(stream, kv.clone())),
+                Err(_) => tokio::time::sleep(Duration::from_millis(10)).await,
+            }
         }
     });
     Ok(())
 }
 
-fn serve(mut stream: &TcpStream, events: &SyncSender<Event>) -> io::Result<()> {
+async fn serve(stream: TcpStream, kv: Kv) -> io::Result<()> {
     stream.set_nodelay(true)?;
-    let mut reader = BufReader::new(stream);
+    let mut stream = BufReader::new(stream);
     loop {
         let mut line = String::new();
-        reader.by_ref().take(LONGEST_LINE).read_line(&mut line)?;
+        (&mut stream).take(LONGEST_LINE).read_line(&mut line).await?;
         if line == PEER {
-            return receive(reader, events);
+            return receive(stream, kv).await;
         }
         if !line.ends_with('\n') {
             return Ok(());
         }
-        let (reply, answer) = mpsc::channel();
-        events.send(Event::Command(line.trim().into(), reply)).map_err(io::Error::other)?;
-        let answer = answer.recv().unwrap_or_else(|_| "error the outcome is unknown".into());
-        stream.write_all(format!("{answer}\n").as_bytes())?;
+        stream.write_all((server::answer(&kv, &line).await + "\n").as_bytes()).await?;
     }
 }
 
-fn receive(mut reader: impl Read, events: &SyncSender<Event>) -> io::Result<()> {
-    loop {
-        let mut len = [0; 4];
-        reader.read_exact(&mut len)?;
-        let len = u32::from_le_bytes(len);
-        if u64::from(len) > LONGEST_MESSAGE {
-            return Err(io::ErrorKind::InvalidData.into());
-        }
-        let (mut bytes, mut message) = (vec![0; len as usize], Box::<Message>::default());
-        reader.read_exact(&mut bytes)?;
+async fn receive(mut stream: BufReader<TcpStream>, kv: Kv) -> io::Result<()> {
+    while let len @ ..=LONGEST_MESSAGE = stream.read_u32().await? {
+        let (mut bytes, mut message) = (vec![0; len as usize], Message::default());
+        stream.read_exact(&mut bytes).await?;
         message.merge_from_bytes(&bytes)?;
-        events.send(Event::Message(message)).map_err(io::Error::other)?;
+        kv.step(message);
+    }
+    Err(io::ErrorKind::InvalidData.into())
+}
+
+/// A queue to each address. What cannot be sent is lost, which raft and the transfers allow for.
+#[derive(Default)]
+pub struct Peers(HashMap<String, Sender<Message>>);
+
+impl Peers {
+    pub fn send(&mut self, message: Message, address: Option<&str>) {
+        let Some(address) = address else { return };
+        if self.0.get(address).is_none_or(Sender::is_closed) {
+            let (queue, messages) = mpsc::channel(1024);
+            tokio::spawn(forward(address.into(), messages));
+            self.0.insert(address.into(), queue);
+        }
+        _ = self.0[address].try_send(message);
     }
 }
 
-/// A queue to a peer. What cannot be sent is lost, which raft and the transfers allow for.
-pub fn connect(address: SocketAddr) -> SyncSender<Message> {
-    let (queue, messages) = mpsc::sync_channel::<Message>(1024);
-    let forward = move |first: Message, rest: &mpsc::Receiver<Message>| -> io::Result<()> {
-        let mut stream = TcpStream::connect(address)?;
-        stream.set_nodelay(true)?;
-        stream.write_all(PEER.as_bytes())?;
-        for message in [first].into_iter().chain(rest) {
-            let bytes = message.write_to_bytes()?;
-            stream.write_all(&[&(bytes.len() as u32).to_le_bytes()[..], &bytes].concat())?;
+async fn forward(address: String, mut messages: Receiver<Message>) -> io::Result<()> {
+    let stream =
+        tokio::time::timeout(Duration::from_secs(1), TcpStream::connect(address)).await??;
+    stream.set_nodelay(true)?;
+    let mut stream = BufWriter::new(stream);
+    stream.write_all(PEER.as_bytes()).await?;
+    while let Some(message) = messages.recv().await {
+        let bytes = message.write_to_bytes()?;
+        stream.write_u32(bytes.len() as u32).await?;
+        stream.write_all(&bytes).await?;
+        if messages.is_empty() {
+            stream.flush().await?;
         }
-        Ok(())
-    };
-    thread::spawn(move || messages.iter().for_each(|first| _ = forward(first, &messages)));
-    queue
+    }
+    Ok(())
 }

@@ -12,6 +12,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::failure::{is_unreadable, outlast_shortage};
+use super::memory::MemoryFile;
 use super::usage::Length;
 use super::{AlignedBuf, Dir, Name, SECTOR_LEN, sector_start};
 use crate::damage::{Damage, DamageKind};
@@ -48,6 +49,12 @@ impl Handle {
         let found = if mode == Mode::WriteDurable { dir.metadata(name)? } else { None };
         let id = found.map(|found| found.id);
         Ok(Handle { file, dir: dir.clone(), name, length, id, unreadable: Mutex::default() })
+    }
+
+    /// For reading `bytes` as if they were the file `name`.
+    pub fn over(dir: &Dir, name: Name, bytes: Arc<[u8]>) -> Self {
+        let (file, dir) = (Box::new(MemoryFile(bytes)), dir.clone());
+        Handle { file, dir, name, length: None, id: None, unreadable: Mutex::default() }
     }
 
     /// Whether the name of a file that is written durably still leads to it.
@@ -233,6 +240,22 @@ impl Handle {
             Err(_) => {}
         }
         result
+    }
+
+    /// Claims room for an empty file to grow to `len`, where the system can. Otherwise it only sees
+    /// that the room is there.
+    pub fn reserve(&self, len: u64) -> Result<()> {
+        self.dir.with_space(len, || {
+            // Asking for more than there is would first take all that others have left.
+            if self.dir.free_bytes()? < len {
+                return Err(Error::NoSpace { path: self.path() });
+            }
+            Ok(())
+        })?;
+        match self.call("reserve space for", |file| file.allocate(len)) {
+            Err(error) if error.is_io(ErrorKind::Unsupported) => Ok(()),
+            result => result.map(|()| self.length.iter().for_each(|length| length.reach(len))),
+        }
     }
 
     /// The file's header. One of an unknown version is an error; a damaged one, a finding.

@@ -5,6 +5,7 @@ mod appender;
 mod dir;
 mod failure;
 mod handle;
+mod memory;
 mod name;
 mod scanner;
 mod usage;

@@ -43,8 +43,12 @@ impl Usage {
         self.log.load(Relaxed)
     }
 
+    pub fn other_bytes(&self) -> u64 {
+        self.others.load(Relaxed)
+    }
+
     pub fn disk_bytes(&self) -> u64 {
-        self.log_bytes().saturating_add(self.others.load(Relaxed))
+        self.log_bytes().saturating_add(self.other_bytes())
     }
 }
 

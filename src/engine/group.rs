@@ -11,7 +11,9 @@ use super::Engine;
 use crate::error::{Error, Identity, Result};
 use crate::format::Malformed;
 use crate::format::membership::Membership;
+use crate::format::replica::Replica;
 use crate::log::{Fetches, Group, GroupView};
+use crate::snapshot::Restores;
 
 /// One group, for the layers above the engine.
 #[derive(Clone, Debug)]
@@ -103,6 +105,29 @@ impl GroupHandle {
         log.restarts_at = Some(applied);
         // Whoever took a request before this restart will not answer it.
         log.snapshots.reopen_request();
+    }
+
+    pub fn restores(&self) -> Arc<Restores> {
+        self.0.lock().restores.get_or_insert_default().clone()
+    }
+
+    /// For a state machine that begins anew.
+    pub fn forget_restores(&self) {
+        self.0.lock().restores = None;
+    }
+
+    /// Fails if the group has been removed, or its state machine has skipped a snapshot.
+    pub fn check_usable(&self) -> Result<()> {
+        self.0.lock_existing()?.restores.as_deref().map_or(Ok(()), Restores::check)
+    }
+
+    pub fn replica(&self) -> Option<Arc<Replica>> {
+        self.0.lock().state.replica.clone()
+    }
+
+    /// About how much disk the entries from `index` on take.
+    pub fn bytes_from(&self, index: u64) -> u64 {
+        self.0.lock().spans.bytes_from(index)
     }
 
     /// Has every read of its entries go to the disk.

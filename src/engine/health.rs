@@ -125,7 +125,7 @@ impl Engine {
         let mut groups = core.groups.range(group..).map(|(_, group)| group);
         let snapshots = groups.by_ref().take(CHECKED_AT_ONCE).filter_map(|group| {
             let log = group.lock();
-            log.state.snapshot().map(|info| log.snapshots.file(info))
+            log.state.snapshot().and_then(|info| log.snapshots.file(info))
         });
         let names = segments.by_ref().take(CHECKED_AT_ONCE).map(|it| it.name.clone());
         let names = names.chain(snapshots).collect();

@@ -104,6 +104,7 @@ impl Engine {
             core: Mutex::new(core),
             durable: AtomicU64::new(0),
             fetches: Mutex::default(),
+            plans: Mutex::default(),
             failures: Mutex::default(),
             flusher: Worker::new("raft-disk-flush", |it| &it.flusher, Engine::flush_unattended),
             fetcher: Worker::new("raft-disk-fetch", |it| &it.fetcher, Engine::fetch_one),

@@ -31,6 +31,8 @@ pub use self::group::{Capture, GroupHandle, GroupUsage};
 use self::health::Failures;
 use self::lifecycle::{Closing, StateSlot};
 use self::read::Fetch;
+pub use self::snapshots::EMBEDDED_BYTES;
+use self::space::Plans;
 use self::worker::Worker;
 use crate::disk::Dir;
 use crate::error::{Error, Identity, Result};
@@ -66,6 +68,7 @@ pub struct Engine {
     /// The queue's durable ticket, for waiters to read without the lock.
     durable: AtomicU64,
     fetches: Mutex<VecDeque<Fetch>>,
+    plans: Mutex<Plans>,
     failures: Mutex<Failures>,
     flusher: Worker,
     maintainer: Worker,

@@ -70,7 +70,7 @@ impl Engine {
         Ok(())
     }
 
-    fn lacking(&self, need: Need) -> Result<Option<Room>> {
+    pub(super) fn lacking(&self, need: Need) -> Result<Option<Room>> {
         let core = &mut *self.core_for_rolling()?;
         Ok(core.tail.make_room(need, core.queue.newest))
     }

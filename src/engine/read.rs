@@ -84,15 +84,13 @@ impl Engine {
 
     /// As [`read`](Self::read), but if the group has asked for background reads and this one needs
     /// the disk, it is started and the answer is `None`.
-    ///
-    /// Raft panics at any other error, so a shortage of descriptors is none. A read that may wait is
-    /// answered with `None`, and any other waits here.
     pub fn read_or_fetch(
         &self,
         group: &GroupHandle,
         range: Range<u64>,
         max_size: Option<u64>,
         context: GetEntriesContext,
+        waits_out_shortage: bool,
     ) -> Result<Option<Vec<Entry>>> {
         let (group, may_wait, mut begun) = (group.inner(), context.can_async(), None);
         if may_wait && !range.is_empty() {
@@ -119,10 +117,8 @@ impl Engine {
                 begun = Some((log.generation, wants));
             }
         }
-        outlast_shortage(|| match self.read_on(group, range.clone(), max_size, begun.take()) {
-            Err(Error::Exhausted { .. }) if may_wait => Ok(None),
-            read => read.map(Some),
-        })
+        let mut read = || self.read_on(group, range.clone(), max_size, begun.take());
+        if waits_out_shortage { outlast_shortage(read) } else { read() }.map(Some)
     }
 
     pub(super) fn fetch_one(&self) -> bool {

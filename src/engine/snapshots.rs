@@ -9,6 +9,14 @@ use crate::format::record::SnapshotInfo;
 use crate::format::snapshot::Header;
 use crate::snapshot::{Offer, Partial, Pin, SnapshotRequest};
 
+/// A snapshot of this size at most is embedded in the state file, if the store has many groups and
+/// that file is not large yet.
+pub const EMBEDDED_BYTES: u64 = 1 << 10;
+const EMBEDDING_STATE_BYTES: u64 = 128 << 20;
+
+/// With its file, if it has one, which stays on disk while it is held.
+type Published = (SnapshotInfo, Option<Arc<Name>>);
+
 impl GroupHandle {
     /// The header for a snapshot of this node's state at `index`.
     pub fn snapshot_header(&self, id: u64, index: u64) -> Result<Header> {
@@ -16,17 +24,18 @@ impl GroupHandle {
     }
 
     /// The newest published snapshot, or the newest with `id`, and its file.
-    pub fn published_snapshot(&self, id: Option<u64>) -> Result<Option<(SnapshotInfo, Arc<Name>)>> {
+    pub fn published_snapshot(&self, id: Option<u64>) -> Result<Option<Published>> {
         let log = self.inner().lock_existing()?;
         let found = log.state.snapshots.iter().rfind(|info| id.is_none_or(|id| id == info.id));
-        Ok(found.map(|info| (*info, log.snapshots.file(info))))
+        Ok(found.map(|info| (info.clone(), log.snapshots.file(info))))
     }
 
     /// A snapshot that raft can send to node `to`, with its length if that is known. If there is
     /// none, one is requested. Node 0 is a caller that only wants to see the snapshot.
     pub fn snapshot_for(&self, to: u64, request_index: u64) -> Option<(Header, Option<u64>)> {
         let mut log = self.inner().lock();
-        let min_index = request_index.max(log.state.compacted).max(1);
+        // An earlier snapshot may name the same id in a former life, even as the only voter.
+        let min_index = request_index.max(log.state.compacted).max(log.state.joined(to)).max(1);
         let will_do =
             |it: &Header| it.index >= min_index && (to == 0 || it.membership.contains(to));
         if let Some(offer) = log.snapshots.offers_to(to).find(|offer| will_do(&offer.header)) {
@@ -35,10 +44,7 @@ impl GroupHandle {
         if let Some((header, info)) = log.current_snapshot().filter(|(header, _)| will_do(header)) {
             return Some((header, Some(info.len)));
         }
-        let with_recipient =
-            log.state.memberships.iter().rev().take_while(|(_, it)| it.contains(to));
-        let joined = with_recipient.last().map_or(0, |(index, _)| *index);
-        let min_index = min_index.max(joined).max(log.state.snapshot_index());
+        let min_index = min_index.max(log.state.snapshot_index());
         log.snapshots.request(SnapshotRequest { to, min_index });
         None
     }
@@ -49,6 +55,11 @@ impl GroupHandle {
         header.index < log.state.commit
             || log.snapshots.staged(header).is_some()
             || log.current_snapshot().is_some_and(|(current, _)| current == *header)
+    }
+
+    /// The index and the size of the newest snapshot, or zeros.
+    pub fn newest_snapshot(&self) -> (u64, u64) {
+        self.inner().lock().state.snapshot().map_or((0, 0), |info| (info.index, info.len))
     }
 
     pub fn take_snapshot_request(&self) -> Option<SnapshotRequest> {
@@ -83,6 +94,11 @@ impl GroupHandle {
 }
 
 impl Engine {
+    pub fn embeds_snapshots(&self) -> bool {
+        let core = self.core();
+        core.groups.len() >= self.options.many_groups && core.group_records < EMBEDDING_STATE_BYTES
+    }
+
     /// Takes over a received snapshot, which is whole and durable.
     pub fn stage_snapshot(
         &self,

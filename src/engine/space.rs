@@ -7,8 +7,10 @@
 //! moved, and that needs room too. So the log also leaves a segment's worth for moving, and gives
 //! back what is dead in it before a snapshot takes that room.
 
-use super::Engine;
+use std::collections::BTreeMap;
+
 use super::relocate::Urgency;
+use super::{Engine, GroupHandle};
 use crate::disk::Reclaim;
 use crate::error::Result;
 use crate::log::{Limit, Writable};
@@ -25,11 +27,39 @@ pub struct Space {
     share: u64,
     /// What is left free beside the reserve, so that any one segment can be emptied.
     moving_room: u64,
+    /// What the next snapshot is expected to need.
+    claimed: u64,
+}
+
+/// What a driver plans by. It is as of the last measurement, which is at most a second old.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Volume {
+    /// What a snapshot could take, and what new entries could. Both count the log's idle room.
+    pub free: u64,
+    pub for_entries: u64,
+    /// The entries of all groups that are not compacted.
+    pub live_bytes: u64,
+    pub groups: u64,
+}
+
+impl Volume {
+    /// The most that the log could take, were all of it compacted.
+    pub fn share(self) -> u64 {
+        self.free.saturating_add(self.live_bytes)
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Plans {
+    volume: Volume,
+    /// Room that the log leaves for a snapshot, by group, with the size of the store's other files
+    /// at the time. Snapshots of different groups can take turns, so the largest claim counts.
+    claims: BTreeMap<u64, (u64, u64)>,
 }
 
 impl Space {
     fn reserve(self) -> u64 {
-        (self.share / PARTS).min(LARGEST_RESERVE)
+        (self.share / PARTS).min(LARGEST_RESERVE).max(self.claimed)
     }
 
     /// What new entries may take.
@@ -80,7 +110,42 @@ impl Engine {
         let oldest = core.tail.segments().next().map_or(0, |segment| segment.len());
         let moving_room =
             if core.groups.len() > 1 { bytes.max(oldest).min(share / PARTS) } else { 0 };
-        Ok(Space { free, share, moving_room })
+        let live_bytes = core.tail.segments().map(|segment| segment.live()).sum();
+        let groups = core.groups.len() as u64;
+        drop(core);
+        let (idle, others) = (self.idle_bytes(), self.dir.usage().other_bytes());
+        let mut plans = self.plans.lock();
+        // What has been written since a claim was made is taken to be that snapshot.
+        let left =
+            |&(bytes, before): &(u64, u64)| bytes.saturating_sub(others.saturating_sub(before));
+        let space = Space {
+            free,
+            share,
+            moving_room,
+            claimed: plans.claims.values().map(left).max().unwrap_or(0),
+        };
+        let free = free.saturating_add(idle);
+        let for_entries = Space { free, ..space }.for_appending();
+        plans.volume = Volume { free, for_entries, live_bytes, groups };
+        Ok(space)
+    }
+
+    pub fn volume(&self) -> Volume {
+        self.plans.lock().volume
+    }
+
+    /// The same as of now.
+    pub fn measure_volume(&self) -> Result<Volume> {
+        self.measure_space().map(|_| self.volume())
+    }
+
+    /// Keeps new entries from taking the last `bytes` of the volume, until the group claims none.
+    pub fn claim(&self, group: &GroupHandle, bytes: Option<u64>) {
+        let (others, mut plans) = (self.dir.usage().other_bytes(), self.plans.lock());
+        match bytes {
+            Some(bytes) => _ = plans.claims.insert(group.id(), (bytes, others)),
+            None => _ = plans.claims.remove(&group.id()),
+        }
     }
 
     /// The bytes of log files that are freed, or prepared and not yet written.

@@ -124,6 +124,22 @@ impl Engine {
         }
     }
 
+    /// Fails as a save of `bytes` would, without saving anything.
+    pub fn make_room(&self, bytes: u64) -> Result<()> {
+        drop(self.admit()?);
+        let (need, mut refusals) = (Need::for_bytes(bytes), 0);
+        while self.lacking(need)?.is_some() {
+            self.provide_room(Purpose::Append, need, &mut refusals)?;
+            self.maintainer.wake(self);
+        }
+        Ok(())
+    }
+
+    /// Fails if the store will never take another write.
+    pub fn check(&self) -> Result<()> {
+        self.core().check_open()
+    }
+
     /// Whether a further write would wait for the disk.
     pub fn is_backlogged(&self) -> bool {
         self.core().queue.bytes > self.options.queue_bytes

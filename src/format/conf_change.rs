@@ -3,28 +3,19 @@
 use raft::eraftpb::{ConfChange, ConfChangeV2, Entry, EntryType};
 use raft_proto::ConfChangeI;
 
-use super::{Decoded, Malformed};
+use super::{Decoded, Malformed, codec};
 
 /// `None` for an ordinary entry. Empty data is a change too: the exit from a joint membership.
 pub fn decode(entry: &Entry) -> Option<Decoded<ConfChangeV2>> {
+    let data = || entry.data.clone().into();
     let change = match entry.get_entry_type() {
         EntryType::EntryNormal => return None,
         EntryType::EntryConfChange => {
-            parse::<ConfChange>(&entry.data).filter(has_known_kind).map(ConfChange::into_v2)
+            codec::decode::<ConfChange>(&data()).filter(has_known_kind).map(ConfChange::into_v2)
         }
-        EntryType::EntryConfChangeV2 => parse(&entry.data).filter(has_known_kinds),
+        EntryType::EntryConfChangeV2 => codec::decode(&data()).filter(has_known_kinds),
     };
     Some(change.ok_or(Malformed("the entry holds no membership change")))
-}
-
-#[cfg(feature = "protobuf-codec")]
-fn parse<M: protobuf::Message>(bytes: &[u8]) -> Option<M> {
-    M::parse_from_bytes(bytes).ok()
-}
-
-#[cfg(not(feature = "protobuf-codec"))]
-fn parse<M: prost::Message + Default>(bytes: &[u8]) -> Option<M> {
-    M::decode(bytes).ok()
 }
 
 // Under prost an enum is any integer, and raft panics on one that it does not know.
@@ -34,7 +25,7 @@ fn has_known_kind(change: &ConfChange) -> bool {
 }
 
 #[allow(clippy::unnecessary_cast)]
-fn has_known_kinds(change: &ConfChangeV2) -> bool {
+pub fn has_known_kinds(change: &ConfChangeV2) -> bool {
     let kinds = change.changes.iter().map(|single| single.change_type as i32);
     kinds.chain([change.transition as i32]).all(|kind| (0..=2).contains(&kind))
 }

@@ -25,6 +25,10 @@ impl Membership {
         self.lists.iter().any(|ids| ids.contains(&node))
     }
 
+    pub fn is_voter(&self, node: u64) -> bool {
+        self.lists[0].contains(&node) || self.lists[2].contains(&node)
+    }
+
     /// The same for equal memberships.
     pub fn digest(&self) -> u32 {
         let (lists, mut bytes) = (self.sets().map(Vec::from_iter), Vec::new());

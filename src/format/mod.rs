@@ -2,16 +2,21 @@
 //!
 //! No decoder here panics, or allocates more than its input justifies, whatever the bytes.
 
+pub mod annex;
 pub mod block;
+pub mod codec;
 pub mod conf_change;
 pub mod entry;
 pub mod frame;
 pub mod header;
 pub mod index;
 pub mod membership;
+pub mod notice;
 pub mod packet;
 pub mod record;
+pub mod replica;
 pub mod snapshot;
+pub mod stamp;
 pub mod wire;
 
 /// The format version of the segments and state files that are written. All earlier ones are read.

@@ -1,4 +1,7 @@
 //! The packets of a snapshot transfer, which travel in the `context` of a `raft::Message`.
+//!
+//! Release 0.1.0 sends whole parts, and ends an answer after its offset. It passes over the fields
+//! that follow here, so the two releases exchange snapshots during an upgrade.
 
 use super::wire::{Reader, put_varints};
 use super::{Decoded, Malformed};
@@ -15,35 +18,54 @@ pub struct Packet<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind<'a> {
     /// From the sender, with the descriptor in the message's `snapshot`: where shall I go on?
-    Offer,
-    /// From the sender: one whole part of the stream.
-    Data { offset: u64, part: &'a [u8] },
+    Offer { serial: u64 },
+    /// From the sender: a piece of the stream.
+    Data { offset: u64, piece: &'a [u8] },
     /// I am verifying what I have from before a restart, and have come this far. Offer again.
     Checking { offset: u64 },
-    /// Go on from here.
-    Resume { offset: u64 },
-    /// I have verified this much.
-    Ack { offset: u64 },
+    /// The answer to an offer.
+    Resume(Position),
+    /// The answer to a piece.
+    Ack(Position),
     /// I have all of it, durably, or need none of it.
     Done,
     /// I cannot take it.
-    Refused,
+    Refused(Obstacle),
+}
+
+/// How far the receiver is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Position {
+    /// The end of the last whole part.
+    pub verified: u64,
+    /// The end of the bytes without a gap, and the serial or the offset of what is being answered.
+    /// `None` from a receiver that takes only whole parts.
+    pub detail: Option<(u64, u64)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Obstacle {
+    Other,
+    NoSpace,
+    Busy,
 }
 
 impl<'a> Packet<'a> {
     pub fn encode(&self) -> Vec<u8> {
-        let (tag, offset, part) = match self.kind {
-            Kind::Offer => (1, 0, &[][..]),
-            Kind::Data { offset, part } => (2, offset, part),
-            Kind::Checking { offset } => (3, offset, &[][..]),
-            Kind::Resume { offset } => (4, offset, &[][..]),
-            Kind::Ack { offset } => (5, offset, &[][..]),
-            Kind::Done => (6, 0, &[][..]),
-            Kind::Refused => (7, 0, &[][..]),
+        let (tag, offset, detail, piece) = match self.kind {
+            Kind::Offer { serial } => (1, serial, None, &[][..]),
+            Kind::Data { offset, piece } => (2, offset, None, piece),
+            Kind::Checking { offset } => (3, offset, None, &[][..]),
+            Kind::Resume(Position { verified, detail }) => (4, verified, detail, &[][..]),
+            Kind::Ack(Position { verified, detail }) => (5, verified, detail, &[][..]),
+            Kind::Done => (6, 0, None, &[][..]),
+            Kind::Refused(obstacle) => (7, obstacle as u64, None, &[][..]),
         };
-        let mut out = MAGIC.to_vec();
+        let mut out = Vec::with_capacity(64 + piece.len());
+        out.extend_from_slice(MAGIC);
         put_varints(&mut out, [tag, self.id, offset]);
-        out.extend_from_slice(part);
+        put_varints(&mut out, detail.into_iter().flat_map(<[u64; 2]>::from));
+        out.extend_from_slice(piece);
         out
     }
 
@@ -51,14 +73,22 @@ impl<'a> Packet<'a> {
         const UNKNOWN: Malformed = Malformed("it is not a transfer packet of this version");
         let mut fields = Reader(bytes.strip_prefix(MAGIC).ok_or(UNKNOWN)?);
         let (tag, id, offset) = (fields.varint()?, fields.varint()?, fields.index()?);
-        let kind = match tag {
-            1 => Kind::Offer,
-            2 => Kind::Data { offset, part: fields.0 },
-            3 => Kind::Checking { offset },
-            4 => Kind::Resume { offset },
-            5 => Kind::Ack { offset },
-            6 => Kind::Done,
-            7 => Kind::Refused,
+        let rest = fields.0;
+        let mut position = || {
+            let detail =
+                if rest.is_empty() { None } else { Some((fields.index()?, fields.index()?)) };
+            Ok(Position { verified: offset, detail })
+        };
+        let kind = match (tag, offset) {
+            (1, serial) => Kind::Offer { serial },
+            (2, _) => Kind::Data { offset, piece: rest },
+            (3, _) => Kind::Checking { offset },
+            (4, _) => Kind::Resume(position()?),
+            (5, _) => Kind::Ack(position()?),
+            (6, _) => Kind::Done,
+            (7, 1) => Kind::Refused(Obstacle::NoSpace),
+            (7, 2) => Kind::Refused(Obstacle::Busy),
+            (7, _) => Kind::Refused(Obstacle::Other),
             _ => return Err(UNKNOWN),
         };
         Ok(Packet { id, kind })

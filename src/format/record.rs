@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::frame::Salt;
 use super::membership::Membership;
+use super::replica::Replica;
 use super::wire::{Reader, put_bytes, put_varints};
 use super::{Decoded, Malformed};
 use crate::error::{Identity, Quarantine};
@@ -74,9 +75,10 @@ pub enum Change {
     Metadata(Arc<[u8]>),
     /// The group was bootstrapped with a membership that has this digest.
     Founded(u32),
+    Replica(Arc<Replica>),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SnapshotInfo {
     /// The same in every copy of the snapshot, on any node.
     pub id: u64,
@@ -84,8 +86,10 @@ pub struct SnapshotInfo {
     pub file: u64,
     pub index: u64,
     pub term: u64,
-    /// The length of the file.
+    /// The length of the stream.
     pub len: u64,
+    /// The stream itself, if it has no file. Small snapshots of many groups so share their syncs.
+    pub embedded: Option<Arc<[u8]>>,
 }
 
 impl Record {
@@ -156,8 +160,10 @@ impl Change {
                 put_varints(out, [40, group, index]);
                 membership.encode(out);
             }
-            Change::AddSnapshot(SnapshotInfo { id, file, index, term, len }) => {
-                put_varints(out, [41, group, id, file, index, term, len]);
+            Change::AddSnapshot(SnapshotInfo { id, file, index, term, len, ref embedded }) => {
+                let tag = if embedded.is_some() { 46 } else { 41 };
+                put_varints(out, [tag, group, id, file, index, term, len]);
+                out.extend_from_slice(embedded.as_deref().unwrap_or_default());
             }
             Change::DropSnapshot { file } => put_varints(out, [42, group, file]),
             Change::Metadata(ref bytes) => {
@@ -165,6 +171,10 @@ impl Change {
                 put_bytes(out, bytes);
             }
             Change::Founded(digest) => put_varints(out, [44, group, digest.into()]),
+            Change::Replica(ref replica) => {
+                put_varints(out, [45, group]);
+                replica.encode(out);
+            }
         }
     }
 
@@ -182,16 +192,16 @@ impl Change {
                 index: fields.index()?,
                 membership: Arc::new(Membership::decode(fields)?),
             },
-            41 => Change::AddSnapshot(SnapshotInfo {
-                id: fields.varint()?,
-                file: fields.varint()?,
-                index: fields.index()?,
-                term: fields.varint()?,
-                len: fields.varint()?,
-            }),
+            41 | 46 => {
+                let (id, file, index) = (fields.varint()?, fields.varint()?, fields.index()?);
+                let (term, len) = (fields.varint()?, fields.varint()?);
+                let embedded = (tag == 46).then(|| fields.take(len)).transpose()?.map(Arc::from);
+                Change::AddSnapshot(SnapshotInfo { id, file, index, term, len, embedded })
+            }
             42 => Change::DropSnapshot { file: fields.varint()? },
             43 => Change::Metadata(fields.bytes()?.into()),
             44 => Change::Founded(fields.offset()?),
+            45 => Change::Replica(Arc::new(Replica::decode(fields)?)),
             _ => return Err(UNKNOWN),
         })
     }

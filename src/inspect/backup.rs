@@ -45,7 +45,7 @@ impl Inspector {
     fn copy_store(&self, view: &StoreView, state: &State, to: &Path) -> Result<Info> {
         let drafts = view.groups.iter().map(|(&id, group)| {
             let mut state = group.state.clone();
-            state.snapshots = state.snapshot().copied().into_iter().collect();
+            state.snapshots = state.snapshot().cloned().into_iter().collect();
             (id, Draft::new(state, group.last))
         });
         let mark = state.quarantine.or(Some(Quarantine::Backup));

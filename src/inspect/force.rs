@@ -13,6 +13,7 @@ use super::{Finding, GroupPlan, Inspector, Operation};
 use crate::error::{Error, Identity, Result};
 use crate::format::membership::Membership;
 use crate::format::record::Change;
+use crate::format::replica::{Replica, Trust};
 use crate::fs::Access;
 use crate::state::GroupState;
 
@@ -94,7 +95,7 @@ impl Inspector {
     /// Plans to empty the store, however damaged, so that it can join its cluster as node `node`.
     ///
     /// Groups keep their terms, votes and metadata, and any mark is lifted. The new identity is of
-    /// `cluster`, or of the stored one; with neither, the store has none and cannot check the id.
+    /// `cluster`, or of the stored one; with neither, only a driver can check the id.
     /// The store's own id is accepted only while it is still empty, so that this can be run again.
     pub fn rejoin(&self, node: u64, cluster: Option<u64>) -> Result<Operation<'_>> {
         let store = self.examine_store(Access::Exclusive)?;
@@ -111,7 +112,8 @@ impl Inspector {
         }
         let (mut drafts, mut plans) = (BTreeMap::new(), Vec::new());
         for (&id, now) in &store.view.groups {
-            let draft = empty(&store, &now.state);
+            let mut draft = empty(&store, &now.state);
+            draft.state.replica = Some(Replica { node, ..Replica::default() }.into());
             plans.push(GroupPlan::new(id, now, &draft));
             drafts.insert(id, draft);
         }
@@ -176,7 +178,10 @@ fn force(
     }
     (state.founding, state.memberships) =
         (None, vec![(state.compacted, membership.clone().into())]);
-    state.snapshots = state.snapshot().copied().into_iter().collect();
+    let mut roster = state.replica.as_ref().map(|it| it.roster.clone()).unwrap_or_default();
+    roster.retain(|node| membership.contains(node), |_| false);
+    state.replica = Some(Replica { trust: Trust::Forced, roster, ..Replica::default() }.into());
+    state.snapshots = state.snapshot().cloned().into_iter().collect();
     let Some(term) = state.term.checked_add(1) else { return refuse("store", "no term is left") };
     (state.term, state.vote, state.commit) = (term, 0, now.last);
     Ok((Draft { state, last: now.last, forced: Some(membership.clone()) }, emptied))

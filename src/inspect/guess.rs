@@ -5,7 +5,6 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::snapshot;
 use crate::disk::{Dir, Name, Stage};
 use crate::error::{Error, Result};
 use crate::format::block::Stretch;
@@ -13,6 +12,7 @@ use crate::format::header::Kind;
 use crate::format::record::{Change, SnapshotInfo};
 use crate::fs::Mode;
 use crate::recovery::{Plan, Survey};
+use crate::snapshot::FileReader;
 use crate::state::{GroupState, Reading, SegmentState, State};
 
 pub fn guess(dir: &Dir, names: Vec<Name>) -> Result<(State, Plan)> {
@@ -75,15 +75,22 @@ fn reach_term(group: &mut GroupState, term: u64) {
 /// Names come by group and index, so the log ends up going on from the newest snapshot.
 fn add_snapshot(dir: &Dir, name: Name, state: &mut State) -> Result<()> {
     let Name::Snapshot(named, Stage::Whole) = name else { return Ok(()) };
-    let (header, len) = match snapshot::header(dir, named) {
-        Ok(found) if found.0.index == named.index => found,
+    let (header, len) = match FileReader::open(dir, named, Mode::Read) {
+        Ok(file) if file.header.index == named.index => (file.header, file.len),
         Ok(_) | Err(Error::Damaged(_)) => return Ok(()),
         Err(error) => return Err(error),
     };
     let group = state.groups.entry(named.group).or_default();
     let (index, term) = (header.index, header.term);
     reach_term(group, term);
-    group.snapshots.push(SnapshotInfo { id: header.id, file: named.file, index, term, len });
+    group.snapshots.push(SnapshotInfo {
+        id: header.id,
+        file: named.file,
+        index,
+        term,
+        len,
+        embedded: None,
+    });
     if index >= group.compacted {
         group.apply(&Change::Membership { index, membership: Arc::new(header.membership) });
         group.apply(&Change::Compact { index, term });

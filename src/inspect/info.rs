@@ -8,7 +8,7 @@ use crate::disk::Name;
 use crate::error::{Identity, Quarantine, Result};
 use crate::fs::Access;
 use crate::log::GroupView;
-use crate::snapshot::file_name;
+use crate::snapshot::file_of;
 
 /// What a directory holds.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -67,7 +67,7 @@ pub struct GroupInfo {
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct SnapshotFile {
-    /// The file's name.
+    /// The file's name. For a snapshot that is embedded in the state file, that one's.
     pub file: String,
     /// The last entry that it includes.
     pub index: u64,
@@ -134,7 +134,7 @@ impl Inspector {
 fn describe(id: u64, group: &GroupView, knows_vote: bool) -> GroupInfo {
     let state = &group.state;
     let snapshots = state.snapshots.iter().map(|info| SnapshotFile {
-        file: file_name(id, info).to_string(),
+        file: file_of(id, info).unwrap_or(Name::State(0)).to_string(),
         index: info.index,
         term: info.term,
         bytes: info.len,

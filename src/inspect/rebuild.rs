@@ -21,7 +21,7 @@ use crate::format::membership::Membership;
 use crate::format::record::SnapshotInfo;
 use crate::fs::Mode;
 use crate::segment::{self, Scan};
-use crate::snapshot::file_name;
+use crate::snapshot::{Sink, file_of};
 use crate::state::{Copies, GroupState, State, StateFile};
 
 /// The store that is to be.
@@ -103,7 +103,7 @@ impl Inspector {
             let mut group = draft.state.clone();
             for info in group.snapshots.iter_mut().filter(|_| moves(draft)) {
                 *info = self.copy_snapshot((from, id, info), to, draft.forced.as_ref(), &meter)?;
-                snapshots.push((id, *info));
+                snapshots.push((id, info.clone()));
             }
             view.read(id, group.compacted + 1..draft.last + 1, &meter, |entries| {
                 let is_void =
@@ -127,16 +127,20 @@ impl Inspector {
         forced: Option<&Membership>,
         meter: &Meter,
     ) -> Result<SnapshotInfo> {
-        let (mut header, _) = snapshot::header(from, snapshot::name(group, info))?;
+        let mut header = snapshot::header(from, group, info)?;
         if let Some(membership) = forced {
             header.membership.clone_from(membership);
         }
         // The bytes may differ from the original's, so no transfer must take one for the other.
         header.id = to.random();
-        let copy = SnapshotInfo { id: header.id, file: to.random(), ..*info };
-        let file = Appender::new(to.create(file_name(group, &copy), Mode::Write)?, 0)?;
-        let len = snapshot::copy(source, file, &header, self.options.compress_snapshots, meter)?;
-        Ok(SnapshotInfo { len, ..copy })
+        let copy = SnapshotInfo { id: header.id, file: to.random(), ..info.clone() };
+        let mut sink = match file_of(group, &copy) {
+            Some(name) => Sink::File(Appender::new(to.create(name, Mode::Write)?, 0)?),
+            None => Sink::Memory(Vec::new()),
+        };
+        let len =
+            snapshot::copy(source, &mut sink, &header, self.options.compress_snapshots, meter)?;
+        Ok(SnapshotInfo { len, embedded: sink.finish()?, ..copy })
     }
 
     fn read_back(&self, dir: &Dir, state: &State, snapshots: &[(u64, SnapshotInfo)]) -> Result<()> {

@@ -78,10 +78,10 @@ fn mend(
     holes: &[Range<u64>],
 ) -> Result<(Draft, GroupPlan)> {
     let is_stranded = state.recovery_point() < state.compacted;
-    let (last, is_exact) = match state.snapshot().copied().filter(|_| is_stranded) {
+    let (last, is_exact) = match state.snapshot().cloned().filter(|_| is_stranded) {
         // The log does not reach back to the snapshot that is left, and is of no use to it.
         Some(info) => {
-            let membership = snapshot::header(dir, snapshot::name(id, &info))?.0.membership;
+            let membership = snapshot::header(dir, id, &info)?.membership;
             state.memberships = vec![(info.index, membership.into())];
             state.apply(&Change::Compact { index: info.index, term: info.term });
             // A mark past the log's end is void. Without one, a restart restores the snapshot.

@@ -5,12 +5,12 @@ use std::ops::Range;
 use bytes::Bytes;
 
 use super::progress::Meter;
-use crate::disk::{Appender, Dir, Name, SnapshotName, Stage};
+use crate::disk::Dir;
 use crate::error::Result;
 use crate::format::record::SnapshotInfo;
 use crate::format::snapshot::{Header, Stream};
 use crate::fs::Mode;
-use crate::snapshot::{FileReader, file_name};
+use crate::snapshot::{FileReader, Sink};
 
 /// One verified chunk of a snapshot.
 #[derive(Clone, Copy, Debug)]
@@ -50,7 +50,7 @@ fn for_each_chunk(
     meter: &Meter,
     mut visit: impl FnMut(Range<u64>, Bytes) -> Result<()>,
 ) -> Result<()> {
-    let mut file = FileReader::open(dir, file_name(group, info), Mode::Read)?;
+    let mut file = FileReader::of(dir, group, info, Mode::Read)?;
     file.check_identity(info)?;
     let mut metered = 0;
     let mut reach = |offset| meter.add(offset - std::mem::replace(&mut metered, offset));
@@ -64,31 +64,24 @@ fn for_each_chunk(
     file.check_len(info)
 }
 
-pub fn name(group: u64, info: &SnapshotInfo) -> SnapshotName {
-    SnapshotName { group, index: info.index, file: info.file }
+pub fn header(dir: &Dir, group: u64, info: &SnapshotInfo) -> Result<Header> {
+    Ok(FileReader::of(dir, group, info, Mode::Read)?.header)
 }
 
-/// A file's header and length.
-pub fn header(dir: &Dir, name: SnapshotName) -> Result<(Header, u64)> {
-    let file = FileReader::open(dir, Name::Snapshot(name, Stage::Whole), Mode::Read)?;
-    Ok((file.header, file.len))
-}
-
-/// Writes the content of a snapshot in `from` under `header`, and gives the new file's length.
+/// Writes the content of a snapshot in `from` under `header`, and gives the new stream's length.
 pub fn copy(
     (from, group, info): (&Dir, u64, &SnapshotInfo),
-    mut file: Appender,
+    sink: &mut Sink,
     header: &Header,
     compress: bool,
     meter: &Meter,
 ) -> Result<u64> {
     let mut stream = Stream::default();
-    file.append(|out| stream.put_header(out, header))?;
+    sink.append(|out| stream.put_header(out, header))?;
     for_each_chunk(from, group, info, meter, |place, content| {
         let compress = compress || place.end - place.start < content.len() as u64;
-        file.append(|out| stream.put_chunk(out, &content, compress))
+        sink.append(|out| stream.put_chunk(out, &content, compress))
     })?;
-    file.append(|out| stream.put_trailer(out))?;
-    file.finish()?;
+    sink.append(|out| stream.put_trailer(out))?;
     Ok(stream.offset)
 }

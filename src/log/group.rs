@@ -8,7 +8,7 @@ use super::{Fetches, Spans, Ticket};
 use crate::disk::{Name, SnapshotName};
 use crate::error::{Error, Result};
 use crate::format::record::Change;
-use crate::snapshot::Catalog;
+use crate::snapshot::{Catalog, Restores};
 use crate::state::GroupState;
 use crate::sync::{Mutex, MutexGuard};
 
@@ -36,6 +36,7 @@ pub struct GroupLog {
     pub queued_commit: u64,
     /// The applied index that the application named for its restart.
     pub restarts_at: Option<u64>,
+    pub restores: Option<Arc<Restores>>,
     pub removed: bool,
     pub snapshots: Catalog,
     pub fetches: Option<Box<Fetches>>,
@@ -107,7 +108,7 @@ impl GroupLog {
                 self.last = self.last.max(index);
                 self.restarts_at = self.restarts_at.filter(|&applied| applied >= index);
             }
-            Change::AddSnapshot(info) => self.snapshots.publish(&info),
+            Change::AddSnapshot(ref info) => self.snapshots.publish(info),
             Change::DropSnapshot { .. } => {
                 self.snapshots.retain(&self.state.snapshots).into_iter().for_each(discard);
             }

@@ -170,12 +170,13 @@ impl Rules<'_> {
     }
 
     /// A snapshot of this node's own state. It drops no entry.
-    pub fn publish(self, header: &Header, info: SnapshotInfo) -> Result<Decision> {
+    pub fn publish(self, header: &Header, info: &SnapshotInfo) -> Result<Decision> {
         if self.log.snapshot_header(header.id, header.index)? != *header {
             let reason = "the membership at its index was recorded after it began";
             return Err(Error::Invalid { what: "snapshot", reason });
         }
-        Ok(Vec::from_iter(self.add_snapshot(info).chain([self.commit_through(info.index)])).into())
+        Ok(Vec::from_iter(self.add_snapshot(info.clone()).chain([self.commit_through(info.index)]))
+            .into())
     }
 
     /// The first membership, at an index 1 that is compacted already. A joiner then always starts
@@ -298,8 +299,8 @@ impl GroupLog {
     }
 
     /// The newest snapshot, if the log goes on from it and it is not known to be damaged.
-    pub fn current_snapshot(&self) -> Option<(Header, SnapshotInfo)> {
-        let info = *self.state.snapshot().filter(|info| !self.snapshots.is_damaged(info))?;
+    pub fn current_snapshot(&self) -> Option<(Header, &SnapshotInfo)> {
+        let info = self.state.snapshot().filter(|info| !self.snapshots.is_damaged(info))?;
         Some((self.snapshot_header(info.id, info.index).ok()?, info))
     }
 }

@@ -41,6 +41,10 @@ pub struct Need {
 }
 
 impl Need {
+    pub fn for_bytes(bytes: u64) -> Self {
+        Need { bytes, blocks: 1, entries: 1 }
+    }
+
     pub fn of(blocks: &[Block]) -> Self {
         Need {
             bytes: blocks.iter().map(Block::max_len).sum(),

@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::format::header::FIRST_FRAME;
 use crate::fs::Mode;
 use crate::log::{Group, Tail, Writable};
-use crate::snapshot::file_name;
+use crate::snapshot::file_of;
 use crate::state::{Copies, State, StateFile};
 
 /// A store whose log is durable just as it is in memory.
@@ -46,7 +46,9 @@ pub fn apply(dir: &Dir, copies: &Copies, state: &State, plan: Plan) -> Result<Re
         dir.usage().of(name).set(dir.metadata(name)?.map_or(0, |file| file.len));
     }
     let groups = groups.into_iter().map(|Replayed { id, state, last, spans, .. }| {
-        state.snapshots.iter().for_each(|it| dir.usage().of(file_name(id, it)).set(it.len));
+        for info in &state.snapshots {
+            file_of(id, info).into_iter().for_each(|name| dir.usage().of(name).set(info.len));
+        }
         Group::new(id, state, last, spans, partial.get(&id).copied())
     });
     Ok(Recovered { groups: groups.collect(), tail, repairs, freed, next_segment, report })

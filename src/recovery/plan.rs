@@ -96,7 +96,7 @@ impl Plan {
     /// Finds the snapshots that are missing, and all files but segments that are left over.
     fn sort_snapshots(&mut self, dir: &Dir, names: &[Name]) {
         for Replayed { id, state, .. } in &self.groups {
-            let Some(info) = state.snapshot() else { continue };
+            let Some(info) = state.snapshot().filter(|it| it.embedded.is_none()) else { continue };
             let name = file_name(*id, info);
             if names.binary_search(&name).is_err() {
                 let damage = Damage::missing(dir.path_of(name)).affecting(*id, 1..=info.index);

@@ -75,12 +75,17 @@ pub fn file_name(group: u64, info: &SnapshotInfo) -> Name {
     Name::Snapshot(SnapshotName { group, index: info.index, file: info.file }, Stage::Whole)
 }
 
+/// `None` if it is embedded.
+pub fn file_of(group: u64, info: &SnapshotInfo) -> Option<Name> {
+    info.embedded.is_none().then(|| file_name(group, info))
+}
+
 impl Catalog {
     pub fn new(group: u64, published: &[SnapshotInfo], partial: Option<SnapshotName>) -> Self {
         let paused = |name| Arrival::Paused(Partial { name, verified: None });
         Catalog {
             group,
-            published: published.iter().map(|info| Arc::new(file_name(group, info))).collect(),
+            published: published.iter().filter_map(|it| file_of(group, it).map(Arc::new)).collect(),
             arrival: partial.map_or(Arrival::None, paused),
             ..Catalog::default()
         }
@@ -91,14 +96,14 @@ impl Catalog {
         &self.published
     }
 
-    pub fn file(&self, info: &SnapshotInfo) -> Arc<Name> {
+    pub fn file(&self, info: &SnapshotInfo) -> Option<Arc<Name>> {
         let name = file_name(self.group, info);
-        self.published.iter().find(|held| ***held == name).expect("it is published").clone()
+        self.published.iter().find(|held| ***held == name).cloned()
     }
 
     pub fn publish(&mut self, info: &SnapshotInfo) {
         self.staged.retain(|(_, staged)| staged != info);
-        self.published.push(Arc::new(file_name(self.group, info)));
+        self.published.extend(file_of(self.group, info).map(Arc::new));
         self.request = Request::None;
     }
 
@@ -136,7 +141,7 @@ impl Catalog {
     }
 
     pub fn staged(&self, header: &Header) -> Option<SnapshotInfo> {
-        self.staged.iter().find(|(staged, _)| staged == header).map(|(_, info)| *info)
+        self.staged.iter().find(|(staged, _)| staged == header).map(|(_, info)| info.clone())
     }
 
     /// Forgets the received snapshots that raft can no longer install, and returns their files.
@@ -147,7 +152,8 @@ impl Catalog {
             surplus = surplus.saturating_sub(1);
             is_surplus || info.index < commit
         });
-        let mut files: Vec<Name> = stale.map(|(_, info)| file_name(self.group, &info)).collect();
+        let mut files: Vec<Name> =
+            stale.filter_map(|(_, info)| file_of(self.group, &info)).collect();
         if let Arrival::Paused(Partial { name, .. }) = self.arrival
             && name.index < commit
         {

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use super::parts::{CUT, Parts};
 use super::read_ahead;
 use crate::damage::Damage;
-use crate::disk::{Dir, Name, SnapshotName};
+use crate::disk::{Dir, Handle, Name, SnapshotName, Stage};
 use crate::error::{Error, Result};
 use crate::format::Decoded;
 use crate::format::record::SnapshotInfo;
@@ -28,14 +28,30 @@ pub struct FileReader {
 }
 
 impl FileReader {
-    pub fn open(dir: &Dir, name: Name, mode: Mode) -> Result<Self> {
-        let Name::Snapshot(SnapshotName { group, index, .. }, _) = name else {
-            unreachable!("only a snapshot is read as one")
-        };
-        let file = dir.open_required(name, mode).map_err(|error| match error {
+    pub fn open(dir: &Dir, name: SnapshotName, mode: Mode) -> Result<Self> {
+        let SnapshotName { group, index, .. } = name;
+        let file = dir.open_required(Name::Snapshot(name, Stage::Whole), mode);
+        let file = file.map_err(|error| match error {
             Error::Damaged(missing) => missing.affecting(group, 1..=index).into(),
             error => error,
         })?;
+        Self::begin(file, name, mode)
+    }
+
+    /// The same for a snapshot that the state has, which may be embedded there.
+    pub fn of(dir: &Dir, group: u64, info: &SnapshotInfo, mode: Mode) -> Result<Self> {
+        let name = SnapshotName { group, index: info.index, file: info.file };
+        let over = |bytes| Handle::over(dir, Name::Snapshot(name, Stage::Whole), bytes);
+        info.embedded
+            .clone()
+            .map_or_else(|| Self::open(dir, name, mode), |it| Self::begin(over(it), name, mode))
+    }
+
+    fn begin(
+        file: Handle,
+        SnapshotName { group, index, .. }: SnapshotName,
+        mode: Mode,
+    ) -> Result<Self> {
         let len = file.size()?;
         let (mut parts, mut stream) = (Parts::new(file, group, index), Stream::default());
         let Part::Header(header) = parts.read(0, |bytes| stream.accept(bytes))? else {
@@ -45,8 +61,8 @@ impl FileReader {
     }
 
     /// Opens a snapshot to restore or to send, which must not begin if it is plain that it will fail.
-    pub fn open_published(dir: &Dir, name: Name, info: &SnapshotInfo) -> Result<Self> {
-        let file = Self::open(dir, name, Mode::ReadDirect)?;
+    pub fn open_published(dir: &Dir, group: u64, info: &SnapshotInfo) -> Result<Self> {
+        let file = Self::of(dir, group, info, Mode::ReadDirect)?;
         file.check_identity(info)?;
         file.check_len(info)?;
         Ok(file)

@@ -5,10 +5,12 @@ mod file_reader;
 mod parts;
 mod read_ahead;
 mod reader;
+mod sink;
 mod throttle;
 
-pub use catalog::{Catalog, Offer, Partial, Pin, SnapshotRequest, file_name};
+pub use catalog::{Catalog, Offer, Partial, Pin, SnapshotRequest, file_name, file_of};
 pub use file_reader::FileReader;
 pub use parts::Parts;
-pub use reader::SnapshotReader;
-pub use throttle::{Slot, Slots, Throttle};
+pub use reader::{Restores, SnapshotReader};
+pub use sink::Sink;
+pub use throttle::{Slot, Slots, Throttle, Traffic};

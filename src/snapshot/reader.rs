@@ -2,6 +2,8 @@
 
 use std::io::{self, BufRead, Read};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::{Buf, Bytes};
 use raft::eraftpb::ConfState;
@@ -13,6 +15,26 @@ use crate::format::record::SnapshotInfo;
 use crate::format::wire::{MAX_VARINT, Reader};
 use crate::limits;
 
+/// The newest of a group's snapshots that was to be restored and was dropped unread, and the newest
+/// that anything has begun to read.
+#[derive(Debug, Default)]
+pub struct Restores {
+    dropped: AtomicU64,
+    read: AtomicU64,
+}
+
+impl Restores {
+    /// Fails if going on would apply entries to a state machine that lacks the state before them.
+    pub fn check(&self) -> Result<()> {
+        let index = self.dropped.load(Relaxed);
+        if index > self.read.load(Relaxed) { Err(Error::RestoreSkipped { index }) } else { Ok(()) }
+    }
+
+    pub fn forget_dropped(&self) {
+        self.dropped.store(0, Relaxed);
+    }
+}
+
 /// The bytes that a state machine wrote into a snapshot, in a few chunks of memory.
 ///
 /// Each chunk is verified before any of it is given out, and the end of the bytes is reported only
@@ -21,13 +43,25 @@ use crate::limits;
 pub struct SnapshotReader {
     file: FileReader,
     unread: Bytes,
-    _pin: Arc<Name>,
+    _pin: Option<Arc<Name>>,
+    /// Until it is first read: where to report that, and whether it must be.
+    restores: Option<(Arc<Restores>, bool)>,
 }
 
 impl SnapshotReader {
-    pub(crate) fn open(dir: &Dir, name: Arc<Name>, info: &SnapshotInfo) -> Result<Self> {
-        let file = FileReader::open_published(dir, *name, info)?;
-        Ok(SnapshotReader { file, unread: Bytes::new(), _pin: name })
+    pub(crate) fn open(
+        dir: &Dir,
+        group: u64,
+        info: &SnapshotInfo,
+        name: Option<Arc<Name>>,
+    ) -> Result<Self> {
+        let file = FileReader::open_published(dir, group, info)?;
+        Ok(SnapshotReader { file, unread: Bytes::new(), _pin: name, restores: None })
+    }
+
+    pub(crate) fn reporting_to(mut self, restores: Arc<Restores>, must_be_read: bool) -> Self {
+        self.restores = Some((restores, must_be_read));
+        self
     }
 
     /// The index of the last entry that the state includes.
@@ -70,6 +104,9 @@ impl SnapshotReader {
 
 impl BufRead for SnapshotReader {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        if let Some((restores, _)) = self.restores.take() {
+            restores.read.fetch_max(self.index(), Relaxed);
+        }
         while self.unread.is_empty() {
             // Even an empty slice would keep its buffer from being used again.
             self.unread = Bytes::new();
@@ -89,5 +126,15 @@ impl Read for SnapshotReader {
         let len = self.fill_buf()?.read(buf)?;
         self.consume(len);
         Ok(len)
+    }
+}
+
+impl Drop for SnapshotReader {
+    fn drop(&mut self) {
+        if let Some((restores, true)) = self.restores.take()
+            && !self.fill_buf().is_ok_and(<[u8]>::is_empty)
+        {
+            restores.dropped.fetch_max(self.index(), Relaxed);
+        }
     }
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use crate::format::membership::Membership;
 use crate::format::record::{Change, SnapshotInfo};
+use crate::format::replica::Replica;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct GroupState {
@@ -19,6 +20,7 @@ pub struct GroupState {
     pub compacted_term: u64,
     /// The digest of the membership that this replica was bootstrapped with.
     pub founding: Option<u32>,
+    pub replica: Option<Arc<Replica>>,
     /// By index, from the one in force at `compacted`.
     pub memberships: Vec<(u64, Arc<Membership>)>,
     /// Oldest first.
@@ -43,13 +45,14 @@ impl GroupState {
                 self.memberships.truncate(self.memberships.partition_point(|(at, _)| *at < index));
                 self.memberships.push((index, membership.clone()));
             }
-            Change::AddSnapshot(info) => {
+            Change::AddSnapshot(ref info) => {
                 self.snapshots.reserve_exact(1);
-                self.snapshots.push(info);
+                self.snapshots.push(info.clone());
             }
             Change::DropSnapshot { file } => self.snapshots.retain(|info| info.file != file),
             Change::Metadata(ref bytes) => self.metadata = bytes.clone(),
             Change::Founded(digest) => self.founding = Some(digest),
+            Change::Replica(ref replica) => self.replica = Some(replica.clone()),
         }
     }
 
@@ -67,8 +70,9 @@ impl GroupState {
         .into_iter()
         .chain(self.provisional.then_some(Change::Provisional(true)))
         .chain(self.founding.map(Change::Founded))
+        .chain(self.replica.clone().map(Change::Replica))
         .chain(memberships.map(|(index, membership)| Change::Membership { index, membership }))
-        .chain(self.snapshots.iter().copied().map(Change::AddSnapshot))
+        .chain(self.snapshots.iter().cloned().map(Change::AddSnapshot))
         .chain((!self.metadata.is_empty()).then(|| Change::Metadata(self.metadata.clone())))
     }
 
@@ -79,6 +83,12 @@ impl GroupState {
     /// The membership in force once `index` is applied.
     pub fn membership_at(&self, index: u64) -> Option<&Arc<Membership>> {
         Some(&self.memberships[self.memberships_through(index).checked_sub(1)?].1)
+    }
+
+    /// The index since which `node` has been a member without a break, or 0 if it is none.
+    pub fn joined(&self, node: u64) -> u64 {
+        let with_node = self.memberships.iter().rev().take_while(|(_, it)| it.contains(node));
+        with_node.last().map_or(0, |(index, _)| *index)
     }
 
     pub fn snapshot(&self) -> Option<&SnapshotInfo> {

@@ -55,17 +55,20 @@ impl GroupState {
     pub fn image_bound(&self, id: u64) -> u64 {
         let record = |numbers: u64| 1 + varint_len(id) + numbers * NUMBER;
         let memberships = self.memberships.iter().map(|(_, it)| record(1) + it.encoded_len());
-        let snapshots = self.snapshots.len().max(1) as u64 * record(5);
+        let embedded = self.snapshots.iter().filter(|it| it.embedded.is_some()).map(|it| it.len);
+        let snapshots = self.snapshots.len().max(1) as u64 * record(5) + embedded.sum::<u64>();
         let metadata = record(1) + self.metadata.len() as u64;
+        let replica = self.replica.as_ref().map_or(0, |it| record(0) + it.max_len());
         // Eight more records, whose numbers are together as long as eight of the longest.
-        8 * record(1) + memberships.sum::<u64>() + snapshots + metadata
+        8 * record(1) + memberships.sum::<u64>() + snapshots + metadata + replica
     }
 
     /// By how much `changes` would raise that.
     pub fn image_growth(&self, id: u64, changes: &[Change]) -> u64 {
-        use Change::{AddSnapshot, Membership, Metadata};
-        if !changes.iter().any(|it| matches!(it, Membership { .. } | AddSnapshot(_) | Metadata(_)))
-        {
+        use Change::{AddSnapshot, Membership, Metadata, Replica};
+        let grows =
+            |it| matches!(it, &(Membership { .. } | AddSnapshot(_) | Metadata(_) | Replica(_)));
+        if !changes.iter().any(grows) {
             return 0;
         }
         let mut after = self.clone();
@@ -88,13 +91,25 @@ mod tests {
     use crate::format::frame::{HEADER_LEN, PREFIX_LEN, Salt};
     use crate::format::membership::Membership;
     use crate::format::record::SnapshotInfo;
+    use crate::format::replica::{Replica, Seat};
     use crate::state::SegmentState;
 
     #[test]
     fn the_bound_holds_with_every_number_at_its_longest() {
         const MAX: u64 = u64::MAX;
         let membership = Membership { lists: [(); 4].map(|()| vec![MAX; 200]), auto_leave: true };
+        let (node, incarnation, cluster) = (MAX, u32::MAX, u32::MAX);
+        let mut replica = Replica { node, incarnation, cluster, ..Replica::default() };
+        replica.roster.index = MAX;
+        for node in MAX - 20..MAX {
+            replica.roster.update(Seat {
+                node,
+                incarnation,
+                address: Some("a".repeat(200).into()),
+            });
+        }
         let group = GroupState {
+            replica: Some(replica.into()),
             epoch: MAX,
             provisional: true,
             term: MAX,
@@ -105,7 +120,14 @@ mod tests {
             compacted_term: MAX,
             founding: Some(u32::MAX),
             memberships: vec![(MAX, membership.into()); 2],
-            snapshots: vec![SnapshotInfo { id: MAX, file: MAX, index: MAX, term: MAX, len: MAX }],
+            snapshots: vec![SnapshotInfo {
+                id: MAX,
+                file: MAX,
+                index: MAX,
+                term: MAX,
+                len: 500,
+                embedded: Some([0; 500].into()),
+            }],
             metadata: [0; 300].into(),
         };
         let segment = SegmentState { salt: Salt(MAX), end: Some(u32::MAX) };

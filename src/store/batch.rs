@@ -5,7 +5,7 @@ use std::sync::Arc;
 use raft::Ready;
 use raft::eraftpb::{ConfState, Entry, HardState};
 
-use super::{DiskStorage, Pending, Store};
+use super::{DiskStorage, Pending, Store, checked};
 use crate::error::{Error, Result};
 use crate::log::Ticket;
 
@@ -40,6 +40,18 @@ impl<'a> Batch<'a> {
         let group;
         (group, self.ticket) = self.store.engine().create_group(id, false)?;
         Ok(self.store.handle(group))
+    }
+
+    /// Creates a group and bootstraps it, or else does neither.
+    pub(crate) fn create_founded_group(
+        &mut self,
+        id: u64,
+        founders: Option<ConfState>,
+    ) -> Result<DiskStorage> {
+        founders.as_ref().map(checked).transpose()?;
+        let storage = self.create_group(id)?;
+        let founded = founders.map_or(Ok(()), |founders| self.bootstrap(&storage, founders));
+        founded.or_else(|error| self.store.remove_group(id).and(Err(error))).map(|()| storage)
     }
 
     /// See [`DiskStorage::bootstrap`].

@@ -11,13 +11,14 @@ use raft::eraftpb::Snapshot;
 
 use super::DiskStorage;
 use crate::disk::{Appender, Name, SnapshotName, Stage};
+use crate::engine::EMBEDDED_BYTES;
 use crate::error::{Error, Result};
 use crate::format::record::SnapshotInfo;
 use crate::format::snapshot::{Header, Part, Stream, part_len};
 use crate::format::{Decoded, Malformed, ensure};
 use crate::fs::Mode;
 use crate::limits;
-use crate::snapshot::{Partial, Parts};
+use crate::snapshot::{Partial, Parts, Sink, file_of};
 
 /// Takes the stream of an [`OutgoingSnapshot`](crate::OutgoingSnapshot), in pieces of any size.
 ///
@@ -45,7 +46,7 @@ struct Expected {
 enum Phase {
     /// Finding out how much of the file from before a restart is good.
     Checking(Parts),
-    Writing(Appender),
+    Writing(Sink),
     /// The file is of no use, and goes.
     Failed,
     /// The file is the group's now.
@@ -54,7 +55,7 @@ enum Phase {
 
 impl DiskStorage {
     /// Begins to receive the body of the snapshot in a `MsgSnapshot`, from its first byte. A group
-    /// receives one snapshot at a time.
+    /// receives one snapshot at a time. If the disk has no room for all of it, that is known now.
     pub fn receive_snapshot(&self, snapshot: &Snapshot) -> Result<IncomingSnapshot> {
         self.begin_receiving(snapshot, false)
     }
@@ -96,7 +97,8 @@ impl DiskStorage {
                 Some((header, stream)) if is_wanted && header == incoming.expected.header => {
                     incoming.stream = stream;
                     let file = dir.open(incoming.file(), Mode::Write)?;
-                    incoming.phase = Phase::Writing(Appender::new(file, stream.offset)?);
+                    incoming.phase =
+                        Phase::Writing(Sink::File(Appender::new(file, stream.offset)?));
                     return Ok(incoming);
                 }
                 None if is_wanted => {
@@ -108,8 +110,13 @@ impl DiskStorage {
             }
         }
         (incoming.name.index, incoming.name.file) = (incoming.expected.header.index, dir.random());
-        incoming.phase =
-            Phase::Writing(Appender::new(dir.create(incoming.file(), Mode::Write)?, 0)?);
+        if len.is_some_and(|len| len <= EMBEDDED_BYTES) && engine.embeds_snapshots() {
+            incoming.phase = Phase::Writing(Sink::Memory(Vec::new()));
+            return Ok(incoming);
+        }
+        let file = dir.create(incoming.file(), Mode::Write)?;
+        len.map_or(Ok(()), |len| file.reserve(len))?;
+        incoming.phase = Phase::Writing(Sink::File(Appender::new(file, 0)?));
         Ok(incoming)
     }
 }
@@ -139,7 +146,7 @@ impl IncomingSnapshot {
         self.stream.ended
     }
 
-    /// Makes the snapshot durable and ready for raft. It fails if the stream was cut short.
+    /// Makes the snapshot ready for raft to install. It fails if the stream was cut short.
     pub fn finish(mut self) -> Result<()> {
         if !self.stream.ended {
             return Err(self.refusal(Malformed("it ends before its trailer")));
@@ -147,16 +154,23 @@ impl IncomingSnapshot {
         let Phase::Writing(file) = std::mem::replace(&mut self.phase, Phase::Failed) else {
             return Err(Error::SnapshotAbandoned { index: self.name.index });
         };
-        let (engine, whole) = (self.storage.engine(), Name::Snapshot(self.name, Stage::Whole));
-        file.finish()?;
-        engine.snapshot_dir().rename(self.file(), engine.snapshot_dir(), whole)?;
-        let header = self.expected.header.clone();
-        let Header { id, index, term, .. } = header;
-        let info = SnapshotInfo { id, file: self.name.file, index, term, len: self.stream.offset };
-        let stage = |()| engine.stage_snapshot(&self.storage.group, header, info);
-        engine.snapshot_dir().sync().and_then(stage).inspect_err(|_| engine.discard(whole))?;
+        let (engine, header) = (self.storage.engine(), self.expected.header.clone());
+        let (Header { id, index, term, .. }, len) = (header.clone(), self.stream.offset);
+        let info =
+            SnapshotInfo { id, file: self.name.file, index, term, len, embedded: file.finish()? };
+        let (dir, whole) = (engine.snapshot_dir(), file_of(self.name.group, &info));
+        whole.map_or(Ok(()), |whole| dir.rename(self.file(), dir, whole))?;
+        let staged = whole
+            .map_or(Ok(()), |_| dir.sync())
+            .and_then(|()| engine.stage_snapshot(&self.storage.group, header, info));
+        staged.inspect_err(|_| whole.into_iter().for_each(|whole| engine.discard(whole)))?;
         self.phase = Phase::Staged;
         Ok(())
+    }
+
+    /// How much of the stream has been written, verified or not.
+    pub(crate) fn received(&self) -> u64 {
+        self.stream.offset + self.pending.len() as u64
     }
 
     pub(crate) fn expects(&self, header: &Header, len: Option<u64>) -> bool {
@@ -191,18 +205,12 @@ impl IncomingSnapshot {
         let end = self.stream.offset;
         let file = self.storage.engine().snapshot_dir().open(self.file(), Mode::Write)?;
         file.sync()?;
-        self.phase = Phase::Writing(Appender::new(file, end)?);
+        self.phase = Phase::Writing(Sink::File(Appender::new(file, end)?));
         Ok(true)
     }
 
     /// Verifies and writes one whole part.
-    pub(crate) fn put(&mut self, part: &[u8]) -> Result<()> {
-        self.pending.extend_from_slice(part);
-        let part = self.pending.split().freeze();
-        self.put_shared(&part)
-    }
-
-    fn put_shared(&mut self, part: &Bytes) -> Result<()> {
+    fn put(&mut self, part: &Bytes) -> Result<()> {
         let engine = self.storage.engine();
         let most = engine.options().max_incoming_snapshot_bytes;
         limits::check("a snapshot's size", self.stream.offset + part.len() as u64, most)?;
@@ -227,7 +235,7 @@ impl IncomingSnapshot {
         pending.reserve(len.map_or(0, |len| len - pending.len()));
         pending.extend_from_slice(taken);
         if len == Some(pending.len()) {
-            self.put_shared(&pending.split().freeze())?;
+            self.put(&pending.split().freeze())?;
         }
         Ok(taken.len())
     }
@@ -255,10 +263,12 @@ impl Drop for IncomingSnapshot {
         let name = self.name;
         let left = match std::mem::replace(&mut self.phase, Phase::Failed) {
             Phase::Checking(_) => Some(Partial { name, verified: None }),
-            Phase::Writing(file) if self.stream.offset > 0 => file.finish().ok().map(|()| {
-                let verified = Box::new((self.expected.header.clone(), self.stream));
-                Partial { name, verified: Some(verified) }
-            }),
+            Phase::Writing(Sink::File(file)) if self.stream.offset > 0 => {
+                file.finish().ok().map(|()| {
+                    let verified = Box::new((self.expected.header.clone(), self.stream));
+                    Partial { name, verified: Some(verified) }
+                })
+            }
             Phase::Staged => {
                 self.storage.group.end_arrival(None);
                 return;

@@ -19,9 +19,12 @@ pub use import::Import;
 pub use incoming::IncomingSnapshot;
 pub use outgoing::OutgoingSnapshot;
 pub use pending::Pending;
+pub(crate) use raft_storage::FailedRead;
 pub use snapshots::Restart;
 pub use storage::DiskStorage;
+pub(crate) use storage::checked;
 pub use writer::SnapshotWriter;
+pub(crate) use writer::Watch;
 
 use crate::engine::{Engine, GroupHandle, GroupUsage};
 use crate::error::{Identity, Result};
@@ -91,7 +94,7 @@ impl Store {
     }
 
     fn handle(&self, group: GroupHandle) -> DiskStorage {
-        DiskStorage { store: self.clone(), group }
+        DiskStorage { store: self.clone(), group, failed_read: None }
     }
 
     /// Creates an empty group, durably. It sees nothing of an earlier group with the same id.

@@ -8,6 +8,7 @@ use crate::disk::{Dir, absolute};
 use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::format::record::{Change, Record};
+use crate::format::replica::Replica;
 use crate::fs::{Access, Lock};
 use crate::options::Options;
 use crate::state::{State, StateFile};
@@ -88,7 +89,9 @@ impl Options {
             empty => empty?,
         }
         let mut state = State::new(dir.random(), self.identity);
-        for change in [Change::Create, Change::Epoch(0)] {
+        let replica = self.identity.map(|it| Replica { node: it.node, ..Replica::default() });
+        let replica = replica.map(|it| Change::Replica(it.into()));
+        for change in [Change::Create, Change::Epoch(0)].into_iter().chain(replica) {
             if let Some(id) = group {
                 state.apply(&Record::Group(id, change)).expect("a group can be created");
             }

@@ -13,7 +13,7 @@ use crate::disk::Name;
 use crate::error::{Error, Result};
 use crate::format::record::SnapshotInfo;
 use crate::format::snapshot::Header;
-use crate::snapshot::{FileReader, Offer, Parts, Pin};
+use crate::snapshot::{FileReader, Offer, Parts, Pin, Traffic};
 use crate::sync::Mutex;
 
 /// How far a live snapshot's writer may run ahead of its reader.
@@ -33,7 +33,7 @@ pub struct OutgoingSnapshot {
     /// Where the next part begins, and what is left of the one before.
     offset: u64,
     unread: Bytes,
-    pub(crate) pin: Pin,
+    _pin: Pin,
 }
 
 #[derive(Debug)]
@@ -42,7 +42,7 @@ enum Source {
         parts: Box<Parts>,
         info: SnapshotInfo,
         checksum: u32,
-        _held: Arc<Name>,
+        _held: Option<Arc<Name>>,
     },
     /// An empty part ends the stream.
     Live {
@@ -96,7 +96,7 @@ pub(super) fn live(storage: &DiskStorage, offer: Arc<Offer>, pin: Pin) -> (Pipe,
             source,
             offset: 0,
             unread: Bytes::new(),
-            pin,
+            _pin: pin,
         },
     )
 }
@@ -112,9 +112,10 @@ impl DiskStorage {
         let (header, _) = Header::described_by(snapshot).map_err(|_| missing())?;
         let (info, held) = self.group.published_snapshot(Some(header.id))?.ok_or_else(missing)?;
         let pin = self.group.pin(info.index);
-        let parts = FileReader::open_published(self.engine().snapshot_dir(), *held, &info)
-            .map(FileReader::into_parts)
-            .inspect_err(|error| self.note_damage(error, &info))?;
+        let parts =
+            FileReader::open_published(self.engine().snapshot_dir(), self.group.id(), &info)
+                .map(FileReader::into_parts)
+                .inspect_err(|error| self.note_damage(error, &info))?;
         let source = Source::File { parts: Box::new(parts), info, checksum: 0, _held: held };
         Ok(OutgoingSnapshot {
             storage: self.clone(),
@@ -122,7 +123,7 @@ impl DiskStorage {
             source,
             offset: 0,
             unread: Bytes::new(),
-            pin,
+            _pin: pin,
         })
     }
 
@@ -175,6 +176,10 @@ impl OutgoingSnapshot {
         }
     }
 
+    pub(crate) fn header(&self) -> &Header {
+        &self.header
+    }
+
     /// The one node that a live snapshot is for.
     pub(crate) fn recipient(&self) -> Option<u64> {
         match &self.source {
@@ -188,9 +193,9 @@ impl OutgoingSnapshot {
     pub(crate) fn next_part(&mut self, waker: Option<&Waker>) -> Poll<Result<Option<Bytes>>> {
         let engine = self.storage.engine();
         match waker {
-            Some(_) if engine.throttle().delay().is_some() => return Poll::Pending,
+            Some(_) if engine.throttle().delay(Traffic::Sending).is_some() => return Poll::Pending,
             Some(_) => {}
-            None => engine.throttle().wait(),
+            None => engine.throttle().wait(Traffic::Sending),
         }
         let part = match &mut self.source {
             Source::File { info, .. } if self.offset >= info.len => Bytes::new(),
@@ -216,7 +221,7 @@ impl OutgoingSnapshot {
             }
         };
         self.offset += part.len() as u64;
-        engine.throttle().charge(part.len());
+        engine.throttle().charge(Traffic::Sending, part.len());
         engine.snapshot_dir().meters().snapshot_bytes_sent.add(part.len() as u64);
         Poll::Ready(Ok(Some(part).filter(|part| !part.is_empty())))
     }

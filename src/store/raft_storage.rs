@@ -1,5 +1,6 @@
 //! What raft asks of the store.
 
+use std::sync::Arc;
 use std::task::Waker;
 
 use raft::eraftpb::{ConfState, Entry, Snapshot};
@@ -7,6 +8,7 @@ use raft::{GetEntriesContext, RaftState, Storage, StorageError};
 
 use super::DiskStorage;
 use crate::error::Error;
+use crate::sync::Mutex;
 
 /// Raft panics on such an error and prints it with `Debug`, so that must be the readable form.
 fn fault(error: Error) -> raft::Error {
@@ -44,6 +46,30 @@ fn refusal(error: Error) -> raft::Error {
     }
 }
 
+/// Raft panics when a read fails. So it is given no entries instead, and the error waits here for
+/// the driver, which knows what raft may have concluded from that.
+#[derive(Clone, Debug, Default)]
+pub struct FailedRead(Arc<Mutex<Option<(Error, bool)>>>);
+
+impl FailedRead {
+    fn note(&self, error: Error, may_wait: bool) {
+        let mut slot = self.0.lock();
+        if !may_wait || slot.is_none() {
+            *slot = Some((error, !may_wait));
+        }
+    }
+
+    /// The error, and whether raft took the empty answer for the log's content.
+    pub fn take(&self) -> Option<(Error, bool)> {
+        self.0.lock().take()
+    }
+
+    /// A handle on the same group whose failed reads come here.
+    pub fn guard(&self, storage: &DiskStorage) -> DiskStorage {
+        DiskStorage { failed_read: Some(self.clone()), ..storage.clone() }
+    }
+}
+
 impl Storage for DiskStorage {
     /// The membership is the one in force at the applied index that [`DiskStorage::restart`] gives.
     fn initial_state(&self) -> raft::Result<RaftState> {
@@ -62,8 +88,20 @@ impl Storage for DiskStorage {
         context: GetEntriesContext,
     ) -> raft::Result<Vec<Entry>> {
         let range = low..high.max(low);
-        let read = self.engine().read_or_fetch(&self.group, range, max_size.into(), context);
-        read.map_err(refusal)?.ok_or(StorageError::LogTemporarilyUnavailable.into())
+        let (max_size, may_wait) = (max_size.into(), context.can_async());
+        let waits_out_shortage = !may_wait && self.failed_read.is_none();
+        let engine = self.engine();
+        let read = engine.read_or_fetch(&self.group, range, max_size, context, waits_out_shortage);
+        let later = || Err(StorageError::LogTemporarilyUnavailable.into());
+        match (read, &self.failed_read) {
+            (Ok(entries), _) => entries.map_or_else(later, Ok),
+            (Err(Error::Exhausted { .. }), _) if may_wait => later(),
+            (Err(error @ Error::OutsideLog { .. }), _) | (Err(error), None) => Err(refusal(error)),
+            (Err(error), Some(failed)) => {
+                failed.note(error, may_wait);
+                if may_wait { later() } else { Ok(Vec::new()) }
+            }
+        }
     }
 
     #[inline]

@@ -14,7 +14,8 @@ use crate::snapshot::{SnapshotReader, SnapshotRequest};
 pub struct Restart {
     /// The value for `raft::Config::applied`.
     pub applied: u64,
-    /// What the state machine must restore to be at that index.
+    /// What the state machine must restore to be at that index. If this is dropped and nobody has
+    /// read the snapshot, `persist` fails with [`RestoreSkipped`](crate::Error::RestoreSkipped).
     pub snapshot: Option<SnapshotReader>,
 }
 
@@ -30,18 +31,43 @@ impl DiskStorage {
     /// The commit index rises to `applied`. It is an error if the log does not reach that far, or
     /// if the state machine is behind the log's start and no snapshot bridges the gap.
     pub fn restart_at(&self, applied: u64) -> Result<Restart> {
+        let (applied, restores) = self.prepare_restart(applied)?;
+        self.group.restores().forget_dropped();
+        let snapshot = if restores { self.open_to_restore()? } else { None };
+        // Another thread may have published a newer one meanwhile.
+        match snapshot.as_ref().map(SnapshotReader::index).filter(|&index| index != applied) {
+            Some(index) => {
+                self.settle_restart(index).map(|()| Restart { applied: index, snapshot })
+            }
+            None => Ok(Restart { applied, snapshot }),
+        }
+    }
+
+    /// The index to start from, and whether that is the newest snapshot's.
+    pub(crate) fn prepare_restart(&self, applied: u64) -> Result<(u64, bool)> {
         let (applied, restores) = self.group.restart_point(applied)?;
-        let snapshot = if restores { self.open_snapshot()? } else { None };
-        let applied = snapshot.as_ref().map_or(applied, SnapshotReader::index);
-        self.set_commit(applied)?;
-        self.group.restart_at(applied);
-        Ok(Restart { applied, snapshot })
+        self.settle_restart(applied).map(|()| (applied, restores))
+    }
+
+    fn settle_restart(&self, applied: u64) -> Result<()> {
+        self.set_commit(applied).map(|()| self.group.restart_at(applied))
+    }
+
+    /// The newest snapshot, which must not be dropped unread.
+    pub(crate) fn open_to_restore(&self) -> Result<Option<SnapshotReader>> {
+        self.open_newest(true)
     }
 
     /// Opens the newest snapshot, if there is one.
     pub fn open_snapshot(&self) -> Result<Option<SnapshotReader>> {
+        self.open_newest(false)
+    }
+
+    fn open_newest(&self, must_be_read: bool) -> Result<Option<SnapshotReader>> {
         let Some((info, file)) = self.group.published_snapshot(None)? else { return Ok(None) };
-        SnapshotReader::open(self.engine().snapshot_dir(), file, &info).map(Some)
+        let reader =
+            SnapshotReader::open(self.engine().snapshot_dir(), self.group.id(), &info, file)?;
+        Ok(Some(reader.reporting_to(self.group.restores(), must_be_read)))
     }
 
     /// Raft's need for a snapshot that is missing, too old, or lacks the recipient.

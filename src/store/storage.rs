@@ -6,7 +6,7 @@ use std::sync::Arc;
 use raft::Ready;
 use raft::eraftpb::{ConfState, Entry, HardState, Snapshot};
 
-use super::{Pending, Store};
+use super::{FailedRead, Pending, Store};
 use crate::engine::{Engine, GroupHandle};
 use crate::error::{Error, Result};
 use crate::format::membership::Membership;
@@ -22,10 +22,17 @@ use crate::stats::Stats;
 /// Clones share the group, so give one to `RawNode` and keep one to write with. A call that
 /// changes anything is durable when it returns, unless it says otherwise. A call that is refused
 /// changes nothing.
-#[derive(Clone)]
 pub struct DiskStorage {
     pub(super) store: Store,
     pub(crate) group: GroupHandle,
+    /// Only in the handle that a driver gives to raft.
+    pub(super) failed_read: Option<FailedRead>,
+}
+
+impl Clone for DiskStorage {
+    fn clone(&self) -> Self {
+        self.store.handle(self.group.clone())
+    }
 }
 
 impl std::fmt::Debug for DiskStorage {
@@ -187,7 +194,7 @@ impl DiskStorage {
         self.engine().wait(self.queue(decide)?)
     }
 
-    pub(super) fn queue(&self, decide: impl Fn(Rules) -> Result<Decision>) -> Result<Ticket> {
+    pub(crate) fn queue(&self, decide: impl Fn(Rules) -> Result<Decision>) -> Result<Ticket> {
         self.engine().submit(&self.group, &[], decide)
     }
 
@@ -197,6 +204,7 @@ impl DiskStorage {
     }
 
     pub(super) fn queue_ready(&self, ready: &Ready) -> Result<Ticket> {
+        self.group.check_usable()?;
         let snapshot = Some(ready.snapshot()).filter(|snapshot| !snapshot.is_empty());
         self.queue_save(snapshot, ready.entries(), ready.hs())
     }
@@ -217,7 +225,7 @@ impl DiskStorage {
     }
 }
 
-pub(super) fn checked(membership: &ConfState) -> Result<Membership> {
+pub(crate) fn checked(membership: &ConfState) -> Result<Membership> {
     let membership = Membership::from(membership);
     membership.validate().map_err(|why| Error::Invalid { what: "membership", reason: why.0 })?;
     Ok(membership)

@@ -1,18 +1,24 @@
 //! Streaming a state machine into a snapshot.
 
 use std::io::{self, Write};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::task::Waker;
 
 use bytes::BytesMut;
 
 use super::outgoing::{self, Pipe};
 use super::{DiskStorage, OutgoingSnapshot};
 use crate::disk::{Appender, Name, SnapshotName, Stage};
+use crate::engine::EMBEDDED_BYTES;
 use crate::error::{Error, Result};
 use crate::format::record::SnapshotInfo;
 use crate::format::snapshot::{Header, Output, Stream};
 use crate::format::wire::put_varint;
 use crate::fs::Mode;
 use crate::limits;
+use crate::snapshot::{Sink, Traffic};
+use crate::sync::Mutex;
 
 /// Takes a state machine's bytes or records, in a few chunks of memory however many there are.
 ///
@@ -27,11 +33,27 @@ pub struct SnapshotWriter {
     target: Target,
     /// The file to remove, unless it comes to be published.
     unfinished: Option<Name>,
+    watch: Option<(Watch, Waker)>,
+    /// What the watch will be told.
+    outcome: Option<Outcome>,
+}
+
+/// A failure is given as its message, because the caller gets the error itself.
+type Outcome = Result<(), String>;
+
+/// Tells a driver how a writer that it gave out has ended.
+#[derive(Clone, Debug, Default)]
+pub struct Watch(Arc<Mutex<Option<Outcome>>>);
+
+impl Watch {
+    pub fn take(&self) -> Option<Outcome> {
+        self.0.lock().take()
+    }
 }
 
 #[derive(Debug)]
 enum Target {
-    File(Appender, SnapshotName),
+    Store(Sink, SnapshotName),
     Follower(Pipe),
     Failed,
 }
@@ -59,8 +81,11 @@ impl DiskStorage {
         let mut writer = self.begin_snapshot(index)?;
         let dir = self.engine().snapshot_dir();
         let name = SnapshotName { group: self.group.id(), index, file: dir.random() };
-        let temporary = *writer.unfinished.insert(Name::Snapshot(name, Stage::Writing));
-        writer.start(Target::File(Appender::new(dir.create(temporary, Mode::Write)?, 0)?, name))?;
+        let sink = match self.engine().embeds_snapshots() {
+            true => Sink::Memory(Vec::new()),
+            false => writer.create_file(name)?,
+        };
+        writer.start(Target::Store(sink, name))?;
         Ok(writer)
     }
 
@@ -92,6 +117,8 @@ impl DiskStorage {
             chunk: BytesMut::new(),
             target: Target::Failed,
             unfinished: None,
+            watch: None,
+            outcome: None,
         };
         let id = self.engine().snapshot_dir().random();
         writer.header = self.group.snapshot_header(id, index)?;
@@ -121,25 +148,77 @@ impl SnapshotWriter {
     ///
     /// If an installed or a later snapshot has overtaken it, it is discarded with
     /// [`Error::SnapshotOutOfDate`].
-    pub fn finish(mut self) -> Result<()> {
+    pub fn finish(self) -> Result<()> {
+        self.write_with(|_| Ok(()))
+    }
+
+    /// Has `write` put the state into the snapshot, and then [finishes](Self::finish) it. An error
+    /// or a panic of `write` is returned, and a [`Driver`](crate::Driver) learns of it too.
+    pub fn write_with(mut self, write: impl FnOnce(&mut Self) -> io::Result<()>) -> Result<()> {
+        let is_streamed = matches!(self.target, Target::Follower(_));
+        let written = catch_unwind(AssertUnwindSafe(|| write(&mut self)));
+        let written = written.map_err(|panic| Error::panicked(&*panic));
+        let result = written.and_then(|written| Ok(written?)).and_then(|()| self.publish());
+        self.outcome = Some(match &result {
+            Ok(()) | Err(Error::SnapshotOutOfDate { .. }) => Ok(()),
+            // Its transfer has ended, and has told why.
+            Err(Error::SnapshotAbandoned { .. }) if is_streamed => Ok(()),
+            Err(error) => Err(error.to_string()),
+        });
+        result
+    }
+
+    /// Has `waker` woken when this writer has ended.
+    pub(crate) fn watch(&mut self, waker: Waker) -> Watch {
+        self.watch.insert((Watch::default(), waker)).0.clone()
+    }
+
+    fn publish(&mut self) -> Result<()> {
         self.put_buffered()?;
         self.put(|stream, out| stream.put_trailer(out))?;
-        let (file, name) = match std::mem::replace(&mut self.target, Target::Failed) {
-            Target::File(file, name) => (file, name),
+        let (sink, name) = match std::mem::replace(&mut self.target, Target::Failed) {
+            Target::Store(sink, name) => (sink, name),
             Target::Follower(pipe) => return pipe.finish(),
             Target::Failed => return Err(Error::SnapshotAbandoned { index: self.header.index }),
         };
-        let dir = self.storage.engine().snapshot_dir();
-        file.finish()?;
-        dir.rename(Name::Snapshot(name, Stage::Writing), dir, Name::Snapshot(name, Stage::Whole))?;
-        self.unfinished = Some(Name::Snapshot(name, Stage::Whole));
-        dir.sync()?;
-        let Header { id, index, term, .. } = self.header;
-        let info = SnapshotInfo { id, file: name.file, index, term, len: self.stream.offset };
-        let ticket = self.storage.queue(|rules| rules.publish(&self.header, info))?;
+        let (engine, embedded) = (self.storage.engine(), sink.finish()?);
+        if embedded.is_none() {
+            let (dir, whole) = (engine.snapshot_dir(), Name::Snapshot(name, Stage::Whole));
+            dir.rename(Name::Snapshot(name, Stage::Writing), dir, whole)?;
+            self.unfinished = Some(whole);
+            dir.sync()?;
+        }
+        let (Header { id, index, term, .. }, len) = (&self.header, self.stream.offset);
+        let info =
+            SnapshotInfo { id: *id, file: name.file, index: *index, term: *term, len, embedded };
+        let ticket = self.storage.queue(|rules| rules.publish(&self.header, &info))?;
         // Even if the wait fails, the record may have reached the disk.
         self.unfinished = None;
-        self.storage.engine().wait(ticket)
+        // A driver's compaction is queued behind it, so nothing need wait for it.
+        if self.watch.is_some() && info.embedded.is_some() {
+            engine.leave(ticket);
+            return Ok(());
+        }
+        engine.wait(ticket)
+    }
+
+    fn create_file(&mut self, name: SnapshotName) -> Result<Sink> {
+        let temporary = *self.unfinished.insert(Name::Snapshot(name, Stage::Writing));
+        let file = self.storage.engine().snapshot_dir().create(temporary, Mode::Write)?;
+        Appender::new(file, 0).map(Sink::File)
+    }
+
+    /// Gives a snapshot a file once it has outgrown the state file.
+    fn spill(&mut self) -> Result<()> {
+        if let Target::Store(Sink::Memory(bytes), name) = &mut self.target
+            && bytes.len() as u64 > EMBEDDED_BYTES
+        {
+            let (bytes, name) = (std::mem::take(bytes), *name);
+            let mut file = self.create_file(name)?;
+            file.write(&bytes)?;
+            self.target = Target::Store(file, name);
+        }
+        Ok(())
     }
 
     fn start(&mut self, target: Target) -> Result<()> {
@@ -166,11 +245,11 @@ impl SnapshotWriter {
 
     fn put(&mut self, encode: impl FnOnce(&mut Stream, &mut dyn Output)) -> Result<()> {
         let written = match &mut self.target {
-            Target::File(file, _) => {
+            Target::Store(sink, _) => {
                 let (throttle, before) = (self.storage.engine().throttle(), self.stream.offset);
-                throttle.wait();
-                let appended = file.append(|out| encode(&mut self.stream, out));
-                throttle.charge((self.stream.offset - before) as usize);
+                throttle.wait(Traffic::Writing);
+                let appended = sink.append(|out| encode(&mut self.stream, out));
+                throttle.charge(Traffic::Writing, (self.stream.offset - before) as usize);
                 appended
             }
             Target::Follower(pipe) => {
@@ -180,7 +259,7 @@ impl SnapshotWriter {
             }
             Target::Failed => Err(Error::SnapshotAbandoned { index: self.header.index }),
         };
-        written.inspect_err(|_| self.target = Target::Failed)
+        written.and_then(|()| self.spill()).inspect_err(|_| self.target = Target::Failed)
     }
 }
 
@@ -214,5 +293,10 @@ impl Drop for SnapshotWriter {
             engine.discard(name);
         }
         self.storage.group.reopen_snapshot_request();
+        if let Some((watch, waker)) = self.watch.take() {
+            let dropped = || Err("its writer was dropped before it had finished".into());
+            *watch.0.lock() = Some(self.outcome.take().unwrap_or_else(dropped));
+            waker.wake();
+        }
     }
 }

@@ -15,5 +15,6 @@ mod reading;
 mod readys;
 mod refusals;
 mod restart;
+mod restoring;
 mod snapshots;
 mod transfer;

@@ -1,12 +1,17 @@
-//! Real `RawNode`s, driven by `Node`: on simulated disks and a hostile network, and as processes.
+//! Nodes and hosts: on simulated disks and a hostile network, and as processes.
 //!
-//! `CLUSTER_SEEDS=1000` runs more seeds, and `CLUSTER_SEED=7` replays one.
+//! `CLUSTER_SEEDS=10000` runs more seeds of the chaos test, and `CLUSTER_SEED=7` replays one.
+
+mod sim;
 
 mod chaos;
-mod machine;
+mod hostile;
+mod hosts;
 mod processes;
-mod scenarios;
-mod world;
+mod progress;
+mod requests;
+mod safety;
+mod transfers;
 
 #[path = "../../examples/kv/mod.rs"]
 mod kv;

@@ -149,7 +149,9 @@ pub fn receive(follower: &DiskStorage, snapshot: &Snapshot, mut body: &[u8]) -> 
 
 /// Starts node `id` where the store says to.
 pub fn start(id: u64, storage: &DiskStorage) -> RawNode<DiskStorage> {
-    start_at(id, storage, storage.restart().unwrap().applied)
+    let restart = storage.restart().unwrap();
+    _ = restart.snapshot.map(|mut snapshot| io::Read::read(&mut snapshot, &mut [0]));
+    start_at(id, storage, restart.applied)
 }
 
 pub fn start_at(id: u64, storage: &DiskStorage, applied: u64) -> RawNode<DiskStorage> {

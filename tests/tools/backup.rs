@@ -37,6 +37,31 @@ fn a_restored_backup_is_refused_until_it_founds_a_cluster_with_all_the_data() {
 }
 
 #[test]
+fn an_embedded_snapshot_is_verified_backed_up_and_forced_like_any_other() {
+    let sim = SimFileSystem::new(1);
+    let storage = plain_log(&options(&sim).as_if_many_groups(), DIR);
+    let mut writer = storage.create_snapshot(90).unwrap();
+    std::io::Write::write_all(&mut writer, b"tiny").unwrap();
+    writer.finish().unwrap();
+    storage.compact(91).unwrap();
+    storage.store().backup("/backup").unwrap();
+    drop(storage);
+    inspector(&sim, "/backup")
+        .force_membership((vec![7], vec![]), None, None)
+        .unwrap()
+        .apply()
+        .unwrap();
+
+    assert!(sim.files().iter().all(|path| path.extension().is_none_or(|it| it != "snap")));
+    for (dir, voters) in [(DIR, &[1, 2, 3][..]), ("/backup", &[7])] {
+        assert_eq!(inspector(&sim, dir).verify().unwrap().findings, []);
+        let mut snapshot = options(&sim).open(dir).unwrap().open_snapshot().unwrap().unwrap();
+        assert_eq!(snapshot.membership().voters, voters);
+        assert_eq!(std::io::read_to_string(&mut snapshot).unwrap(), "tiny");
+    }
+}
+
+#[test]
 fn a_backup_holds_no_compacted_replaced_or_stale_bytes() {
     let sim = SimFileSystem::new(1);
     let storage = plain_log(&options(&sim), DIR);

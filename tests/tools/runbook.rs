@@ -49,7 +49,7 @@ impl Cluster {
         cluster.until(|nodes| {
             nodes.values().all(|it| it.storage().open_snapshot().unwrap().is_some())
         });
-        cluster.change(ConfChangeType::AddNode, 8);
+        cluster.change(ConfChangeType::AddLearnerNode, 8);
         cluster.write(5);
         cluster.change(ConfChangeType::RemoveNode, 8);
         cluster.change(ConfChangeType::AddLearnerNode, 9);
@@ -81,8 +81,10 @@ impl Cluster {
                 node.drive(|message| messages.push(message)).unwrap();
             }
             for message in messages {
-                // Raft refuses the messages of a node that it has removed.
-                self.nodes.get_mut(&message.to).map(|node| node.step(message));
+                self.nodes
+                    .get_mut(&message.to)
+                    .into_iter()
+                    .for_each(|it| it.step(message.clone()).unwrap());
             }
         }
         panic!("the cluster never got there");
@@ -110,7 +112,8 @@ impl Cluster {
     fn change(&mut self, kind: ConfChangeType, node_id: u64) {
         let mut change = ConfChange { node_id, ..Default::default() };
         change.set_change_type(kind);
-        self.leader().raw_mut().unwrap().propose_conf_change(Vec::new(), change).unwrap();
+        let mut request = self.leader().handle().propose_conf_change(Vec::new(), change);
+        self.until(|_| request.try_take().map(Result::unwrap).is_some());
         self.write(1);
     }
 
@@ -144,8 +147,8 @@ fn a_node_that_lost_entries_rejoins_under_a_new_id() {
     assert!(matches!(as_before, Err(Error::WrongIdentity { .. })));
 
     cluster.change(ConfChangeType::RemoveNode, 3);
-    cluster.change(ConfChangeType::AddNode, 4);
     cluster.start(4, Options::new().identity(7, 4).open(cluster.dir(3)).unwrap());
+    cluster.change(ConfChangeType::AddNode, 4);
     cluster.assert_members(&[1, 2, 4, 9]);
 }
 

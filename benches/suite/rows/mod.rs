@@ -2,6 +2,7 @@
 
 mod cluster;
 mod groups;
+mod link;
 mod reads;
 mod reopen;
 mod saves;
@@ -39,10 +40,18 @@ fn row(name: impl Into<String>, run: impl Fn(&Bench) -> Result<Table> + 'static)
 }
 
 pub fn all() -> Vec<Row> {
-    [saves::rows, groups::rows, shards::rows, cluster::rows, snapshots::rows, reads::rows]
-        .iter()
-        .flat_map(|rows| rows())
-        .collect()
+    [
+        saves::rows,
+        groups::rows,
+        shards::rows,
+        cluster::rows,
+        snapshots::rows,
+        link::rows,
+        reads::rows,
+    ]
+    .iter()
+    .flat_map(|rows| rows())
+    .collect()
 }
 
 pub struct Bench {
@@ -150,4 +159,8 @@ fn beside(
         }
         worker.join().unwrap()
     })
+}
+
+fn silent() -> slog::Logger {
+    slog::Logger::root(slog::Discard, slog::o!())
 }

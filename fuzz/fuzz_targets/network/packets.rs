@@ -1,7 +1,7 @@
 //! Two nodes, on a network that loses, repeats, reorders, garbles and invents transfer packets.
 
 use raft::eraftpb::{Message, MessageType};
-use raft_disk::testing::fuzzing::packet::{Kind, Packet};
+use raft_disk::testing::fuzzing::packet::{Kind, Obstacle, Packet, Position};
 use raft_disk::testing::fuzzing::snapshot::{Header, part_len};
 use raft_disk_fuzz::{Input, damage, reached};
 
@@ -76,25 +76,28 @@ impl Network {
     }
 
     fn packet(&self, id: u64, kind: Kind) -> Message {
-        let is_from_sender = matches!(kind, Kind::Offer | Kind::Data { .. });
+        let is_from_sender = matches!(kind, Kind::Offer { .. } | Kind::Data { .. });
         let (from, to) = if is_from_sender { (LEADER, LEARNER) } else { (LEARNER, LEADER) };
         let term = self.peers[0].node.raw().raft.term;
         let context = Packet { id, kind }.encode().into();
-        let msg_type = MessageType::MsgSnapStatus;
+        let msg_type = MessageType::MsgReadIndexResp;
         Message { msg_type, from, to, term, context, ..Default::default() }
     }
 
     fn invent_packet(&mut self, input: &mut Input) {
         let (header, _) = Header::described_by(&ORIGINAL.snapshot).unwrap();
         let offset = if input.any() { input.number() } else { input.any::<u16>().into() };
+        let detail = input
+            .any::<bool>()
+            .then(|| (offset.saturating_add(input.any::<u8>().into()), input.any::<u8>().into()));
         let kind = match input.below(7) {
-            0 => Kind::Resume { offset },
-            1 => Kind::Ack { offset },
+            0 => Kind::Resume(Position { verified: offset, detail }),
+            1 => Kind::Ack(Position { verified: offset, detail }),
             2 => Kind::Checking { offset },
-            3 => Kind::Data { offset, part: input.bytes(32) },
-            4 => Kind::Offer,
+            3 => Kind::Data { offset, piece: input.bytes(32) },
+            4 => Kind::Offer { serial: offset },
             5 => Kind::Done,
-            _ => Kind::Refused,
+            _ => Kind::Refused(Obstacle::NoSpace),
         };
         reached("packet invented");
         self.deliver(self.packet(header.id, kind));
@@ -103,14 +106,14 @@ impl Network {
     fn invent_transfer(&mut self, input: &mut Input) {
         let (snapshot, stream) = streams::forge(input);
         let id = Header::described_by(&snapshot).map_or(0, |(header, _)| header.id);
-        let mut offer = self.packet(id, Kind::Offer);
+        let mut offer = self.packet(id, Kind::Offer { serial: 1 });
         offer.set_snapshot(snapshot.clone());
         self.deliver(offer);
         let mut offset = 0;
         while let Ok(Some(len)) = part_len(&stream[offset..])
             && let Some(part) = stream[offset..].get(..len).filter(|part| part.len() > 1)
         {
-            let data = self.packet(id, Kind::Data { offset: offset as u64, part });
+            let data = self.packet(id, Kind::Data { offset: offset as u64, piece: part });
             if input.any() {
                 self.in_flight.push(data)
             } else {

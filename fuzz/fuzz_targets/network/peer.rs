@@ -80,7 +80,7 @@ impl Peer {
             Node::with_options(storage, &config, Machine(None), &no_logger(), on_this_thread)
                 .unwrap();
         if id == LEADER {
-            node.raw_mut().unwrap().campaign().unwrap();
+            node.campaign().unwrap();
         }
         Peer { disk, node }
     }

@@ -2,19 +2,19 @@
 
 use raft::eraftpb::Snapshot;
 
-use super::{Header, MAX_PART_LEN, VERSION, codec};
+use super::{Header, MAX_PART_LEN, VERSION, messages};
 use crate::format::membership::Membership;
-use crate::format::{Decoded, Malformed, ensure};
+use crate::format::{Decoded, Malformed, codec, ensure};
 use crate::limits;
 
 impl Header {
     /// The small message that raft sends. `len` is the stream's, if it is known.
     pub fn describe(&self, len: Option<u64>) -> Snapshot {
         let (id, length) = (self.id, len.unwrap_or(0));
-        let descriptor = codec::Descriptor { version: VERSION, id, length, ..Default::default() };
-        let mut data = vec![0; codec::encoded_len(&descriptor)];
-        codec::encode(&descriptor, &mut data);
-        let mut snapshot = Snapshot { data: data.into(), ..Default::default() };
+        let descriptor =
+            messages::Descriptor { version: VERSION, id, length, ..Default::default() };
+        let mut snapshot =
+            Snapshot { data: codec::to_vec(&descriptor).into(), ..Default::default() };
         let metadata = snapshot.mut_metadata();
         (metadata.index, metadata.term) = (self.index, self.term);
         metadata.set_conf_state((&self.membership).into());
@@ -25,7 +25,7 @@ impl Header {
     pub fn described_by(snapshot: &Snapshot) -> Decoded<(Self, Option<u64>)> {
         // Another storage's snapshot has its whole state here, which must not be copied.
         let data = Some(&snapshot.data).filter(|data| data.len() <= MAX_PART_LEN);
-        let Some(codec::Descriptor { version: VERSION, id, length, .. }) =
+        let Some(messages::Descriptor { version: VERSION, id, length, .. }) =
             data.and_then(|data| codec::decode(&data.clone().into()))
         else {
             return Err(Malformed("its data is not a descriptor of format version 1"));

@@ -3,17 +3,17 @@
 //! The codec's library codes each part. Here are the rules around that: the lengths, the chain of
 //! checksums, the order of the parts and the trailer's totals.
 
-mod codec;
 mod descriptor;
+mod messages;
 #[cfg(test)]
 mod tests;
 
 use bytes::Bytes;
 
-use self::codec::{ChunkKind, HeaderKind, TrailerKind};
+use self::messages::{ChunkKind, HeaderKind, TrailerKind};
 use super::membership::Membership;
 use super::wire::{self, Reader, checksum};
-use super::{Decoded, Malformed, ensure};
+use super::{Decoded, Malformed, codec, ensure};
 use crate::limits;
 
 /// The version of the stream and of its descriptor. Nodes of different releases exchange both, so
@@ -76,7 +76,7 @@ impl Stream {
             Some(lz4) => (lz4.into(), state.len() as u64),
             None => (state.clone(), 0),
         };
-        self.put_part(out, ChunkKind(codec::Chunk { data, plain_length, ..Default::default() }));
+        self.put_part(out, ChunkKind(messages::Chunk { data, plain_length, ..Default::default() }));
         self.count(state);
     }
 
@@ -86,9 +86,9 @@ impl Stream {
     }
 
     /// Both libraries write the checksum last, so it is filled in once the rest is encoded.
-    fn put_part(&mut self, out: &mut dyn Output, kind: codec::Kind) {
-        let check = Some(codec::Checksum(0));
-        let part = codec::Part { kind: Some(kind), check, ..Default::default() };
+    fn put_part(&mut self, out: &mut dyn Output, kind: messages::Kind) {
+        let check = Some(messages::Checksum(0));
+        let part = messages::Part { kind: Some(kind), check, ..Default::default() };
         let (mut prefix, len) = (Vec::new(), codec::encoded_len(&part));
         wire::put_varint(&mut prefix, len as u64);
         let (start, bytes) = out.grow_by(prefix.len() + len).split_at_mut(prefix.len());
@@ -105,7 +105,7 @@ impl Stream {
     pub fn accept(&mut self, bytes: &Bytes) -> Decoded<Part> {
         ensure(!self.ended, "there are bytes after the trailer")?;
         let (sum, covered) = check_part(self.checksum, bytes)?;
-        let codec::Part { kind, .. } = codec::decode(&bytes.slice_ref(covered))
+        let messages::Part { kind, .. } = codec::decode(&bytes.slice_ref(covered))
             .ok_or(Malformed("a part is not valid protobuf"))?;
         let part = match (kind, self.offset) {
             (Some(HeaderKind(header)), 0) => Part::Header(decode_header(header)?),
@@ -132,9 +132,9 @@ impl Stream {
         self.digest = checksum(self.digest, state);
     }
 
-    fn trailer(&self) -> codec::Trailer {
+    fn trailer(&self) -> messages::Trailer {
         let Stream { chunks, state_len: length, digest, .. } = *self;
-        codec::Trailer { chunks, length, digest, ..Default::default() }
+        messages::Trailer { chunks, length, digest, ..Default::default() }
     }
 }
 
@@ -160,9 +160,9 @@ pub fn check_part(previous: u32, bytes: &[u8]) -> Decoded<(u32, &[u8])> {
     Ok((sum, covered))
 }
 
-fn encode_header(header: &Header) -> codec::Header {
+fn encode_header(header: &Header) -> messages::Header {
     let [voters, learners, voters_outgoing, learners_next] = header.membership.lists.clone();
-    codec::Header {
+    messages::Header {
         version: VERSION,
         id: header.id,
         index: header.index,
@@ -176,8 +176,8 @@ fn encode_header(header: &Header) -> codec::Header {
     }
 }
 
-fn decode_header(header: codec::Header) -> Decoded<Header> {
-    let codec::Header { version, id, index, term, auto_leave, .. } = header;
+fn decode_header(header: messages::Header) -> Decoded<Header> {
+    let messages::Header { version, id, index, term, auto_leave, .. } = header;
     ensure(version == VERSION, "the snapshot has an unknown format version")?;
     ensure((1..=limits::INDEX).contains(&index), "an index is out of range")?;
     let lists = [header.voters, header.learners, header.voters_outgoing, header.learners_next];
@@ -186,7 +186,7 @@ fn decode_header(header: codec::Header) -> Decoded<Header> {
     Ok(Header { id, index, term, membership: Membership { lists, auto_leave } })
 }
 
-fn decode_chunk(codec::Chunk { data, plain_length, .. }: codec::Chunk) -> Decoded<Bytes> {
+fn decode_chunk(messages::Chunk { data, plain_length, .. }: messages::Chunk) -> Decoded<Bytes> {
     ensure(plain_length <= limits::SNAPSHOT_CHUNK_BYTES, "a chunk claims an impossible length")?;
     Ok(if plain_length == 0 { data } else { wire::decompress(&data, plain_length)?.into() })
 }

@@ -14,7 +14,9 @@ pub const NODE: u64 = 1;
 
 /// Starts a node as an application would.
 pub fn start_node(storage: &DiskStorage) -> Result<RawNode<DiskStorage>> {
-    let config = Config { applied: storage.restart()?.applied, ..Config::new(NODE) };
+    let restart = storage.restart()?;
+    restart.snapshot.map(|mut snapshot| snapshot.read(&mut [0])).transpose()?;
+    let config = Config { applied: restart.applied, ..Config::new(NODE) };
     let logger = slog::Logger::root(slog::Discard, slog::o!());
     Ok(RawNode::new(&config, storage.clone(), &logger)?)
 }

@@ -111,6 +111,9 @@ impl World {
             .compress_snapshots(dice.one_in(2))
             .snapshot_chunk_bytes(dice.pick(&[200, 4 << 10]))
             .snapshots_kept(dice.pick(&[1, 1, 2]));
+        if dice.pick(&[false, true]) {
+            self.options = self.options.clone().as_if_many_groups();
+        }
         if dice.one_in(6) {
             self.options = self.options.clone().archive(ARCHIVE);
         }

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use raft::eraftpb::Message;
 
-use super::{Bench, Row, Scratch, players, row};
+use super::{Bench, Row, Scratch, players, row, silent};
 use crate::contenders::{ENGINE, OURS, TUNED};
 use crate::load::Payload;
 use crate::report::Table;
@@ -193,8 +193,4 @@ impl Cluster {
             threads.into_iter().try_for_each(|thread| thread.join().unwrap()).and(led)
         })
     }
-}
-
-fn silent() -> slog::Logger {
-    slog::Logger::root(slog::Discard, slog::o!())
 }

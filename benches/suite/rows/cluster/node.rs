@@ -63,7 +63,7 @@ impl Replica for Driven {
     }
 
     fn propose(&mut self, data: Vec<u8>) -> Result<()> {
-        Ok(self.0.propose(data)?)
+        Ok(self.0.propose(data).map(drop)?)
     }
 
     fn tick(&mut self) -> Result<()> {

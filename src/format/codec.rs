@@ -1,21 +1,18 @@
-//! The messages that `build.rs` generates, under the same names and calls for either library.
+//! Protobuf messages, under the same calls for either library.
 
-pub use generated::{Chunk, Descriptor, Header, Part, Trailer};
 pub use library::*;
 
-#[allow(warnings, clippy::all, reason = "generated code")]
-mod generated {
-    include!(concat!(env!("OUT_DIR"), "/raft_disk.snapshot.rs"));
+pub fn to_vec(message: &impl Message) -> Vec<u8> {
+    let mut bytes = vec![0; encoded_len(message)];
+    encode(message, &mut bytes);
+    bytes
 }
 
 #[cfg(feature = "protobuf-codec")]
 mod library {
     use bytes::Bytes;
-    use protobuf::{CodedInputStream, CodedOutputStream, Message};
-
-    pub use super::generated::Part_oneof_check::checksum as Checksum;
-    pub use super::generated::Part_oneof_kind as Kind;
-    pub use Kind::{chunk as ChunkKind, header as HeaderKind, trailer as TrailerKind};
+    pub use protobuf::Message;
+    use protobuf::{CodedInputStream, CodedOutputStream};
 
     pub fn encoded_len(message: &impl Message) -> usize {
         message.compute_size() as usize
@@ -38,11 +35,7 @@ mod library {
 #[cfg(not(feature = "protobuf-codec"))]
 mod library {
     use bytes::Bytes;
-    use prost::Message;
-
-    pub use super::generated::part::Check::Checksum;
-    pub use super::generated::part::Kind;
-    pub use Kind::{Chunk as ChunkKind, Header as HeaderKind, Trailer as TrailerKind};
+    pub use prost::Message;
 
     pub fn encoded_len(message: &impl Message) -> usize {
         message.encoded_len()

@@ -1,0 +1,237 @@
+//! Handing the application what is committed: snapshots, entries and membership changes, in order.
+//!
+//! Nothing is handed out before it is durable here, so a state machine is never ahead of the store.
+
+use std::collections::VecDeque;
+
+use raft::eraftpb::{ConfChangeV2, ConfState, Entry, EntryType};
+use raft::{RawNode, Storage};
+use slog::warn;
+
+use super::{Driver, Pace, Task};
+use crate::error::{Error, Result};
+use crate::format::annex::Annex;
+use crate::format::conf_change;
+use crate::log::Ticket;
+use crate::snapshot::SnapshotReader;
+use crate::store::{DiskStorage, checked};
+
+/// A committed change of the membership. Every replica is told of the same ones, in the same order.
+///
+/// So a replica that has been added again may hear of its earlier removal. Stop it only when its
+/// [`Standing`](super::Standing) is `Removed`.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct MembershipChange {
+    /// The index of its entry.
+    pub index: u64,
+    /// What was proposed. Its `context` is the one that it was proposed with.
+    pub change: ConfChangeV2,
+    /// The membership from here on.
+    pub membership: ConfState,
+}
+
+#[derive(Debug, Default)]
+pub struct Committed {
+    /// The last entry that has been handed out, or passed over as raft's own, and its term.
+    index: u64,
+    term: u64,
+    /// What comes before the entries, once its batch is durable.
+    next: Option<Box<Next>>,
+    entries: VecDeque<Entry>,
+    /// How many snapshots and membership changes have been handed out.
+    memberships: u64,
+    /// The application has asked for a rest; a shortage has forced one.
+    is_held: bool,
+    is_paused: bool,
+}
+
+#[derive(Debug)]
+enum Next {
+    Restore(Ticket),
+    /// Raft has made the change. It has no ticket until the store has taken it.
+    Membership(MembershipChange, u64, Option<Ticket>),
+}
+
+impl Committed {
+    pub fn new(raw: &RawNode<DiskStorage>, index: u64, restores: bool) -> Self {
+        let term = raw.raft.raft_log.term(index).unwrap_or(0);
+        let next = restores.then(|| Box::new(Next::Restore(0)));
+        Committed { index, term, next, ..Committed::default() }
+    }
+
+    /// Whether the state machine will be at `index` once it has done its tasks.
+    pub fn is_settled(&self) -> bool {
+        !matches!(self.next.as_deref(), Some(Next::Restore(_)))
+    }
+
+    pub fn memberships(&self) -> u64 {
+        self.memberships
+    }
+
+    pub fn wants_more(&self) -> bool {
+        self.entries.is_empty() && self.next.is_none() && !self.is_held && !self.is_paused
+    }
+
+    pub fn extend(&mut self, entries: Vec<Entry>) {
+        match self.entries.is_empty() {
+            true => self.entries = entries.into(),
+            false => self.entries.extend(entries),
+        }
+    }
+
+    /// A snapshot takes the place of all that has not been handed out.
+    pub fn expect_restore(&mut self, ticket: Ticket) {
+        (self.next, self.entries) = (Some(Box::new(Next::Restore(ticket))), VecDeque::new());
+    }
+
+    /// Forgets what raft will give out again after a restart, and returns the index to restart at.
+    pub fn rewind(&mut self, storage: &DiskStorage) -> u64 {
+        self.entries.clear();
+        self.next.take_if(|next| matches!(**next, Next::Membership(..)));
+        self.index.max(storage.first_index().map_or(0, |first| first - 1))
+    }
+
+    fn pass_membership(&mut self, index: u64, term: u64) {
+        (self.index, self.term, self.next) = (index, term, None);
+        self.memberships += 1;
+    }
+
+    pub fn pause_for_a_tick(&mut self) {
+        self.is_paused = true;
+    }
+
+    pub fn tick(&mut self) {
+        self.is_paused = false;
+    }
+}
+
+impl Driver {
+    /// The index that the state machine has reached once it has done the tasks so far.
+    pub fn applied(&self) -> u64 {
+        self.committed.index
+    }
+
+    pub(crate) fn applied_term(&self) -> u64 {
+        self.committed.term
+    }
+
+    /// Stops or resumes the handing out of entries and snapshots, for an application that applies them on another
+    /// thread and has fallen behind. They wait on disk, and a leader soon refuses proposals.
+    pub fn hold_entries(&mut self, is_held: bool) {
+        self.committed.is_held = is_held;
+    }
+
+    /// Whether the next task is to restore a snapshot.
+    pub(crate) fn must_restore(&self) -> bool {
+        !self.committed.is_settled()
+    }
+
+    /// The snapshot that the first task would be to restore.
+    pub(crate) fn take_restart(&mut self) -> Result<Option<SnapshotReader>> {
+        self.must_restore().then(|| self.take_restore()).transpose()
+    }
+
+    fn take_restore(&mut self) -> Result<SnapshotReader> {
+        let missing = Error::SnapshotMissing { index: self.storage.first_index()? - 1 };
+        let snapshot = self.storage.open_to_restore()?.ok_or(missing)?;
+        self.committed.pass_membership(snapshot.index(), snapshot.term());
+        Ok(snapshot)
+    }
+
+    pub(super) fn next_committed(&mut self, pace: Pace) -> Result<Option<Task>> {
+        let task = match self.hand_out(pace) {
+            Err(error) if error.is_shortage() => {
+                self.committed.pause_for_a_tick();
+                None
+            }
+            task => task?,
+        };
+        let (log, index) = (&self.raw.raft.raft_log, self.committed.index);
+        // Raft counts a snapshot as durable only once it has been told of its Ready.
+        if log.applied < index && index <= log.persisted {
+            self.raw.advance_apply_to(index);
+            // It may have appended the exit from a joint membership.
+            if *self.raw.raft.prs().conf().auto_leave() {
+                self.send_new_entries();
+            }
+        }
+        Ok(task.or_else(|| self.take_reads().map(Task::Read)))
+    }
+
+    fn hand_out(&mut self, pace: Pace) -> Result<Option<Task>> {
+        // Raft has the membership of a snapshot that the store has yet to take.
+        while !self.committed.is_paused && !self.committed.is_held && self.raw.raft.snap().is_none()
+        {
+            if self.committed.next.is_some() {
+                return self.hand_out_next(pace);
+            }
+            // Raft's master can give out entries that are not durable yet.
+            let (durable, entries) =
+                (self.raw.raft.raft_log.persisted, &mut self.committed.entries);
+            let is_normal = |entry: &Entry| entry.get_entry_type() == EntryType::EntryNormal;
+            let run = entries.iter().take_while(|it| it.index <= durable && is_normal(it)).count();
+            if run == 0 {
+                let Some(entry) = entries.front().filter(|it| it.index <= durable).cloned() else {
+                    break;
+                };
+                entries.pop_front();
+                self.change_membership(&entry);
+                continue;
+            }
+            let rest = entries.split_off(run);
+            let mut run = Vec::from(std::mem::replace(entries, rest));
+            let last = run.last().expect("it is not empty");
+            (self.committed.index, self.committed.term) = (last.index, last.term);
+            run.retain(|entry| !(entry.data.is_empty() && entry.context.is_empty()));
+            if !run.is_empty() {
+                self.compactor.count(&run);
+                return Ok(Some(Task::Apply(run)));
+            }
+        }
+        Ok(None)
+    }
+
+    fn hand_out_next(&mut self, pace: Pace) -> Result<Option<Task>> {
+        let ticket = match self.committed.next.as_deref() {
+            Some(Next::Restore(ticket) | Next::Membership(.., Some(ticket))) => *ticket,
+            Some(Next::Membership(change, ..)) => {
+                let (index, membership) = (change.index, checked(&change.membership)?);
+                self.save_replica()?;
+                let ticket =
+                    self.storage.queue(|rules| rules.set_membership(index, &membership))?;
+                if let Some(Next::Membership(.., slot)) = self.committed.next.as_deref_mut() {
+                    *slot = Some(ticket);
+                }
+                self.writes.note(ticket)
+            }
+            _ => 0,
+        };
+        if !self.is_durable(ticket, pace)? {
+            return Ok(None);
+        }
+        let Some(Next::Membership(change, term, _)) = self.committed.next.as_deref() else {
+            return self.take_restore().map(|snapshot| Some(Task::Restore(snapshot)));
+        };
+        let change = change.clone();
+        self.committed.pass_membership(change.index, *term);
+        Ok(Some(Task::Membership(change)))
+    }
+
+    fn change_membership(&mut self, entry: &Entry) {
+        let Annex { seats, context, .. } = Annex::of(&entry.context);
+        let change = conf_change::decode(entry).and_then(Result::ok);
+        let made = change.and_then(|it| Some((self.make_change(entry.index, &it, &seats)?, it)));
+        let Some((membership, mut change)) = made else {
+            // Every node passes over it alike.
+            warn!(self.logger(), "passed over a bad membership change"; "index" => entry.index);
+            (self.committed.index, self.committed.term) = (entry.index, entry.term);
+            return;
+        };
+        if change.context.is_empty() {
+            change.context = context.to_vec().into();
+        }
+        let change = MembershipChange { index: entry.index, change, membership };
+        self.committed.next = Some(Box::new(Next::Membership(change, entry.term, None)));
+    }
+}

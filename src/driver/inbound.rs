@@ -1,0 +1,143 @@
+//! A message's way from the network to raft.
+
+use raft::eraftpb::{EntryType, Message, MessageType};
+
+use super::{Driver, Proposal};
+use crate::error::{Error, Result};
+use crate::format::notice::Notice;
+use crate::format::stamp::Stamp;
+use crate::screen;
+
+/// A message that has passed every check, and that the driver has not dealt with itself.
+#[derive(Debug)]
+pub enum Admitted {
+    Proposal(Message),
+    Notice(u64, Notice),
+}
+
+impl Driver {
+    /// Takes a message from another node. [`Error::BadMessage`] concerns that message alone.
+    pub fn step(&mut self, message: Message) -> Result<()> {
+        if let Some(Admitted::Proposal(proposal)) = self.admit(message)? {
+            self.take_proposal(proposal);
+        }
+        Ok(())
+    }
+
+    /// Tells a leader that the transport could not reach a node, so that it sends less there.
+    pub fn report_unreachable(&mut self, node: u64) {
+        if self.check().is_ok() {
+            self.raw.report_unreachable(node);
+        }
+    }
+
+    pub(crate) fn admit(&mut self, message: Message) -> Result<Option<Admitted>> {
+        self.check()?;
+        screen::check(&self.raw, &message)?;
+        let from = message.from;
+        let notice = Notice::of(&message).transpose();
+        let notice = notice.map_err(|why| Error::BadMessage { from, reason: why.0 })?;
+        let is_from_member = self.vet(&message, notice.as_ref())?;
+        match notice {
+            Some(Notice::Hello { asks, origin, roster }) => {
+                self.hear_hello(from, asks, origin, &roster)
+            }
+            Some(Notice::Removed { index }) => self.hear_removal(index),
+            _ if !is_from_member => {}
+            Some(notice) => return Ok(Some(Admitted::Notice(from, notice))),
+            None if message.get_msg_type() == MessageType::MsgPropose => {
+                return Ok(Some(Admitted::Proposal(message)));
+            }
+            None => {
+                if !self.transfers.take_packet(&mut self.raw, &message) {
+                    self.step_raft(message)?;
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    fn step_raft(&mut self, message: Message) -> Result<()> {
+        use MessageType::*;
+        let kind = message.get_msg_type();
+        if kind == MsgTimeoutNow {
+            self.hear_handover(&message);
+            return Ok(());
+        }
+        if screen::is_untimely(&self.raw, &message)? {
+            return Ok(());
+        }
+        let bytes =
+            || message.entries.iter().map(|it| (it.data.len() + it.context.len()) as u64).sum();
+        match kind {
+            MsgAppend if !message.entries.is_empty() && !self.fits_next_save(bytes()) => {
+                return Ok(());
+            }
+            MsgRequestVote | MsgRequestPreVote => {
+                self.dismiss_if_removed(message.from);
+                if !self.admission.is_trusted() {
+                    return Ok(());
+                }
+            }
+            MsgReadIndex => {
+                self.hear_read(message);
+                return Ok(());
+            }
+            MsgSnapshot => {
+                if let Some((stamp, Ok(Notice::Hello { roster, .. }))) =
+                    Stamp::of(&message).zip(Notice::decode(&message.context))
+                {
+                    self.hear_roster(stamp.cluster, &roster);
+                }
+            }
+            MsgAppendResponse => self.credit_snapshot_request(&message),
+            _ => {}
+        }
+        let (term, index) = (self.term(), message.index.max(message.commit));
+        // It refuses only answers from nodes that are no members, and local types.
+        _ = self.raw.step(message);
+        if self.term() != term {
+            // The entry that it names may never be committed, and no later one would be accepted.
+            self.raw.raft.pending_request_snapshot = raft::INVALID_INDEX;
+        }
+        if kind == MsgAppend || kind == MsgSnapshot {
+            self.hear_leader(index);
+        }
+        let checked = if kind == MsgAppend { Ok(()) } else { self.check_reads(false) };
+        self.or_fail(checked)
+    }
+
+    /// A follower that wants a snapshot acknowledges nothing until it has one, and the snapshot must
+    /// cover its last entry. But its request says which entry that is, which is as good.
+    fn credit_snapshot_request(&mut self, request: &Message) {
+        let (log, index) = (&self.raw.raft.raft_log, request.reject_hint);
+        let asks = request.reject && request.request_snapshot != raft::INVALID_INDEX;
+        if asks
+            && self.is_leader()
+            && request.log_term > 0
+            && log.match_term(index, request.log_term)
+        {
+            let (from, to, term) = (request.from, request.to, request.term);
+            let mut ack = Message { from, to, term, index, ..Default::default() };
+            ack.set_msg_type(MessageType::MsgAppendResponse);
+            _ = self.raw.step(ack);
+        }
+    }
+
+    /// Has the leader send this follower a snapshot, although its log is whole.
+    pub fn request_snapshot(&mut self) -> Result<()> {
+        self.check()?;
+        Ok(self.raw.request_snapshot()?)
+    }
+
+    /// Appends what a bare `RawNode` has forwarded, as far as there is room. It expects no answer.
+    pub(crate) fn take_proposal(&mut self, mut message: Message) {
+        for entry in message.take_entries() {
+            if entry.get_entry_type() != EntryType::EntryNormal {
+                _ = Proposal::in_entry(&entry).map(|proposal| self.stage(proposal));
+            } else if self.can_append(&entry).is_ok() {
+                self.append(entry);
+            }
+        }
+    }
+}

@@ -1,0 +1,374 @@
+//! The Ready loop, written once.
+//!
+//! [`Driver`] owns the `RawNode`, so that nothing reaches raft except through the checks here. Each
+//! file adds one concern to it, and keeps that concern's state private.
+
+mod admission;
+mod changes;
+mod committed;
+mod compactor;
+mod events;
+mod founding;
+mod inbound;
+mod leadership;
+mod options;
+mod peers;
+mod problems;
+mod reads;
+mod retention;
+mod status;
+mod writes;
+
+use std::sync::Arc;
+use std::task::Waker;
+
+use raft::eraftpb::{Entry, Message};
+use raft::{Config, RawNode, StateRole};
+use slog::{Logger, error};
+
+use self::admission::Admission;
+use self::changes::Changes;
+pub(crate) use self::changes::Proposal;
+use self::committed::Committed;
+pub use self::committed::MembershipChange;
+use self::compactor::Compactor;
+use self::events::Announced;
+pub use self::events::Event;
+pub(crate) use self::inbound::Admitted;
+use self::leadership::Wish;
+pub use self::options::NodeOptions;
+pub(crate) use self::options::{Job, Spawn};
+use self::peers::Peers;
+use self::problems::Problems;
+pub use self::problems::{Problem, ProblemKind};
+use self::reads::Reads;
+pub use self::status::{FollowerStatus, Standing, Status};
+use self::writes::Writes;
+pub(crate) use self::writes::check_proposal;
+use crate::error::{Error, Result};
+use crate::snapshot::SnapshotReader;
+use crate::store::{DiskStorage, FailedRead, SnapshotWriter};
+use crate::transfer::Transfers;
+
+/// Runs raft on a [`DiskStorage`], and leaves to the application only what is its own.
+///
+/// The driver does the order of writes, restarts, membership changes, snapshot transfer and
+/// compaction. The application gives it messages and ticks. After any input it calls
+/// [`drive`](Self::drive) or [`poll`](Self::poll) until they give no more [`Task`]s, and carries
+/// those out in order. [`Node`](crate::Node) is this loop around a state machine.
+///
+/// ```
+/// use raft_disk::{DiskStorage, Driver, Task};
+/// use std::io::{Read, Write};
+///
+/// # let dir = tempfile::tempdir()?;
+/// # let logger = slog::Logger::root(slog::Discard, slog::o!());
+/// let storage = DiskStorage::create(&dir)?;
+/// storage.bootstrap((vec![1], vec![]))?;
+/// let mut driver = Driver::new(storage, &raft::Config::new(1), &logger)?;
+/// driver.propose(Vec::new(), b"hello".to_vec())?;
+///
+/// let mut state = Vec::new();
+/// while let Some(task) = driver.drive(|_message| { /* send it */ })? {
+///     match task {
+///         Task::Apply(entries) => entries.iter().for_each(|entry| state.extend(&entry.data)),
+///         Task::Snapshot(writer) => _ = writer.write_with(|out| out.write_all(&state)),
+///         Task::Restore(mut snapshot) => {
+///             state.clear();
+///             snapshot.read_to_end(&mut state)?;
+///         }
+///         Task::Membership(_) | Task::Read(_) => {}
+///     }
+/// }
+/// assert_eq!(state, b"hello");
+/// # Ok::<(), raft_disk::Error>(())
+/// ```
+///
+/// A full disk or a shortage of descriptors is no error here: the driver waits it out, and says so
+/// in its [`status`](Self::status). After an error of `drive` or `poll`, drop the driver and open the
+/// store again.
+pub struct Driver {
+    raw: RawNode<DiskStorage>,
+    storage: DiskStorage,
+    failed_read: FailedRead,
+    config: Config,
+    options: NodeOptions,
+    /// As it was given. Raft's own adds the id.
+    base_logger: Logger,
+    /// Drawn from the store's file system, so that a simulation can be replayed.
+    random: fastrand::Rng,
+    /// The ticks since it started.
+    now: u64,
+    admission: Admission,
+    peers: Peers,
+    writes: Writes,
+    committed: Committed,
+    reads: Reads,
+    changes: Changes,
+    wish: Option<Wish>,
+    compactor: Compactor,
+    transfers: Transfers,
+    problems: Problems,
+    announced: Announced,
+    waker: Option<Waker>,
+    failure: Option<Arc<str>>,
+}
+
+/// What the application is to do with its state. Tasks take effect in the order in which they are
+/// given, on any thread.
+#[derive(Debug)]
+#[must_use = "a task that is dropped leaves the state machine behind the log"]
+pub enum Task {
+    /// Replace the whole state with this.
+    Restore(SnapshotReader),
+    /// Apply these committed proposals. Raft's own entries are left out.
+    Apply(Vec<Entry>),
+    /// The membership has changed. The driver has done all that raft and the store need.
+    Membership(MembershipChange),
+    /// Write the state, as the tasks before have left it, into this. Freeze the state and write it on
+    /// another thread if that takes long, and always for a state machine that is durable by itself:
+    /// its snapshot goes straight to a follower, and waits for the driver to send it.
+    Snapshot(SnapshotWriter),
+    /// The reads up to the one with this number may be served from the state as it is now.
+    Read(u64),
+}
+
+/// What to do about writes that are not yet durable.
+#[derive(Clone, Copy)]
+pub(crate) enum Pace<'a> {
+    /// Wait for them.
+    Block,
+    /// Have the store's thread write them, and be woken.
+    Wake(&'a Waker),
+    /// Be woken. The caller has them written, together with those of other groups.
+    Gather(&'a Waker),
+}
+
+impl<'a> Pace<'a> {
+    pub fn waker(self) -> Option<&'a Waker> {
+        match self {
+            Pace::Block => None,
+            Pace::Wake(waker) | Pace::Gather(waker) => Some(waker),
+        }
+    }
+}
+
+impl Driver {
+    /// Starts or restarts a replica whose state machine begins empty. The first task is to restore
+    /// the newest snapshot, if there is one.
+    ///
+    /// Only `config.id` needs to be set. [`NodeOptions`] says what is made of the rest.
+    pub fn new(storage: DiskStorage, config: &Config, logger: &Logger) -> Result<Self> {
+        Self::with_options(storage, config, logger, NodeOptions::new(), None)
+    }
+
+    /// The same with options, and for a state machine that is durable by itself, with the index
+    /// that it has reached.
+    pub fn with_options(
+        storage: DiskStorage,
+        config: &Config,
+        logger: &Logger,
+        options: NodeOptions,
+        durable_index: Option<u64>,
+    ) -> Result<Self> {
+        let mut config = options.complete(config)?;
+        let mut random = fastrand::Rng::with_seed(storage.engine().snapshot_dir().random());
+        let (applied, restores) = storage.prepare_restart(durable_index.unwrap_or(0))?;
+        storage.group.forget_restores();
+        let admission = Admission::load(&storage, config.id, &mut random)?;
+        config.applied = applied;
+        let failed_read = FailedRead::default();
+        let raw = RawNode::new(&config, failed_read.guard(&storage), logger)?;
+        let mut driver = Driver {
+            writes: Writes::new(&raw),
+            committed: Committed::new(&raw, applied, restores),
+            reads: Reads::new(random.u64(..)),
+            compactor: Compactor::new(durable_index),
+            raw,
+            storage,
+            failed_read,
+            config,
+            options,
+            base_logger: logger.clone(),
+            random,
+            now: 0,
+            admission,
+            peers: Peers::default(),
+            changes: Changes::default(),
+            wish: None,
+            transfers: Transfers::new(),
+            problems: Problems::default(),
+            announced: Announced::default(),
+            waker: None,
+            failure: None,
+        };
+        driver.pursue_founding();
+        driver.pursue_leadership()?;
+        Ok(driver)
+    }
+
+    /// Advances the replica's clock by one tick.
+    pub fn tick(&mut self) -> Result<()> {
+        self.check()?;
+        self.now += 1;
+        self.transfers.tick(&self.raw);
+        self.tick_peers();
+        self.tick_changes();
+        self.committed.tick();
+        self.compactor.tick();
+        let ticked = self.tick_writes().and_then(|()| self.tick_election());
+        self.or_fail(ticked)
+    }
+
+    /// Does all that is due, waiting for the disk, until there is a task for the application or
+    /// nothing is left. `send` is given the messages for other nodes.
+    pub fn drive(&mut self, mut send: impl FnMut(Message)) -> Result<Option<Task>> {
+        self.run(Pace::Block, &mut send)
+    }
+
+    /// The same without waiting for the log to be flushed, or to be read for a follower. `waker` is
+    /// woken when there is more to do. It still waits while it moves a snapshot, reads old entries
+    /// to apply them, or finds that other groups have filled the store's queue.
+    pub fn poll(&mut self, waker: &Waker, mut send: impl FnMut(Message)) -> Result<Option<Task>> {
+        self.run(Pace::Wake(waker), &mut send)
+    }
+
+    pub(crate) fn run(
+        &mut self,
+        pace: Pace,
+        send: &mut dyn FnMut(Message),
+    ) -> Result<Option<Task>> {
+        self.check()?;
+        if let Some(waker) = pace.waker()
+            && self.waker.as_ref().is_none_or(|known| !known.will_wake(waker))
+        {
+            self.storage.fetch_in_background(self.waker.insert(waker.clone()).clone());
+        }
+        let task = self.work(pace, send);
+        if let Pace::Wake(_) = pace {
+            self.leave_writes();
+        }
+        let task = self.or_fail(task);
+        self.announce();
+        task
+    }
+
+    fn work(&mut self, pace: Pace, send: &mut dyn FnMut(Message)) -> Result<Option<Task>> {
+        self.storage.take_fetched().into_iter().for_each(|it| self.raw.on_entries_fetched(it));
+        loop {
+            self.finish_writes(pace, send)?;
+            self.pursue_leadership()?;
+            self.pursue_change();
+            self.pursue_reads();
+            let took_ready = self.take_ready(send)?;
+            let applied = self.raw.raft.raft_log.applied;
+            if let Some(task) = self.next_committed(pace)? {
+                return Ok(Some(task));
+            }
+            let has_moved = took_ready || self.raw.raft.raft_log.applied != applied;
+            if !has_moved && !self.await_writes(pace)? {
+                break;
+            }
+        }
+        if let Some(writer) = self.pursue_compaction(pace)? {
+            return Ok(Some(Task::Snapshot(writer)));
+        }
+        let mut packets = Vec::new();
+        let waker = self.waker.as_ref().unwrap_or(Waker::noop());
+        self.transfers.poll(&mut self.raw, waker, |packet| packets.push(packet));
+        packets.into_iter().for_each(|packet| send(self.address(packet)));
+        Ok(None)
+    }
+
+    /// This replica's id.
+    pub fn id(&self) -> u64 {
+        self.config.id
+    }
+
+    /// Whether this replica believes that it leads.
+    pub fn is_leader(&self) -> bool {
+        self.raw.raft.state == StateRole::Leader
+    }
+
+    /// The leader, as far as this replica knows.
+    pub fn leader(&self) -> Option<u64> {
+        Some(self.raw.raft.leader_id).filter(|&id| id != raft::INVALID_ID)
+    }
+
+    /// The replica's storage.
+    pub fn storage(&self) -> &DiskStorage {
+        &self.storage
+    }
+
+    /// Raft itself, to look at. Read entries through [`storage`](Self::storage), which reports a
+    /// failed read where raft's own handle gives nothing.
+    pub fn raw(&self) -> &RawNode<DiskStorage> {
+        &self.raw
+    }
+
+    pub(crate) fn options(&self) -> &NodeOptions {
+        &self.options
+    }
+
+    pub(crate) fn now(&self) -> u64 {
+        self.now
+    }
+
+    pub(crate) fn term(&self) -> u64 {
+        self.raw.raft.term
+    }
+
+    pub(crate) fn election_ticks(&self) -> u64 {
+        self.config.election_tick as u64
+    }
+
+    pub(crate) fn heartbeat_ticks(&self) -> u64 {
+        self.config.heartbeat_tick as u64
+    }
+
+    pub(crate) fn logger(&self) -> &Logger {
+        crate::transfer::logger(&self.raw)
+    }
+
+    pub(crate) fn draw(&mut self) -> u64 {
+        self.random.u64(1..)
+    }
+
+    pub(crate) fn has_failed(&self) -> bool {
+        self.failure.is_some()
+    }
+
+    pub(crate) fn is_removed(&self) -> bool {
+        self.admission.is_removed()
+    }
+
+    /// Lets go the threads that write snapshots for followers.
+    pub(crate) fn end_transfers(&mut self) {
+        self.transfers = Transfers::new();
+    }
+
+    pub(crate) fn check(&mut self) -> Result<()> {
+        if let Some(cause) = self.failure.clone() {
+            return Err(Error::NodeFailed { cause });
+        }
+        let usable = self.storage.group.check_usable();
+        self.or_fail(usable)
+    }
+
+    /// Stops the replica for good if `result` is an error.
+    pub(crate) fn or_fail<T>(&mut self, result: Result<T>) -> Result<T> {
+        if let (Err(cause), None) = (&result, &self.failure) {
+            error!(self.logger(), "the node has failed"; "cause" => %cause);
+            self.failure = Some(cause.to_string().into());
+            self.end_transfers();
+        }
+        result
+    }
+}
+
+impl std::fmt::Debug for Driver {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let mut out = f.debug_struct("Driver");
+        out.field("id", &self.id()).field("applied", &self.applied()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,41 @@
+//! What this crate puts in front of the application's bytes in an entry's `context`.
+
+use super::notice::RequestId;
+use super::replica::Roster;
+use super::wire::{Reader, put_varints};
+
+/// No text begins so, and no protobuf message does.
+const MAGIC: &[u8] = b"\xffrd";
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Annex<'a> {
+    /// The request that a follower has forwarded.
+    pub request: Option<RequestId>,
+    /// In a membership change, the incarnations and addresses that it brings.
+    pub seats: Roster,
+    /// The application's own context.
+    pub context: &'a [u8],
+}
+
+impl<'a> Annex<'a> {
+    pub fn encode(&self) -> Vec<u8> {
+        let mut out = MAGIC.to_vec();
+        let (session, number) = self.request.map_or((0, 0), |id| (id.session, id.number));
+        put_varints(&mut out, [session, number]);
+        self.seats.encode(&mut out);
+        out.extend_from_slice(self.context);
+        out
+    }
+
+    /// A context that has no annex is all the application's.
+    pub fn of(context: &'a [u8]) -> Self {
+        Self::decode(context).unwrap_or(Annex { context, ..Annex::default() })
+    }
+
+    fn decode(context: &'a [u8]) -> Option<Self> {
+        let mut fields = Reader(context.strip_prefix(MAGIC)?);
+        let (session, number) = (fields.varint().ok()?, fields.varint().ok()?);
+        let request = (session != 0).then_some(RequestId { session, number });
+        Some(Annex { request, seats: Roster::decode(&mut fields).ok()?, context: fields.0 })
+    }
+}

@@ -1,0 +1,155 @@
+//! One group on a host: a member, a desk for its state machine, and its sleep.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{AcqRel, Release};
+use std::task::{Wake, Waker};
+
+use raft::eraftpb::Message;
+
+use super::links::{Links, Turn};
+use super::sleep::{Sleep, is_alarm};
+use super::workers::{Desk, Workers};
+use crate::driver::{Driver, Pace};
+use crate::request::{Command, Mailbox, Member, Reply, StateMachine};
+
+pub struct Group<M, O> {
+    member: Member<M, O>,
+    desk: Arc<Desk<M, O>>,
+    sleep: Sleep,
+    bell: Arc<Bell>,
+    waker: Waker,
+}
+
+/// Puts a group on the list of those that have work, once.
+struct Bell {
+    group: u64,
+    is_rung: AtomicBool,
+    due: Arc<Mailbox<u64>>,
+}
+
+impl Wake for Bell {
+    fn wake(self: Arc<Self>) {
+        self.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        if !self.is_rung.swap(true, AcqRel) {
+            self.due.post(self.group);
+        }
+    }
+}
+
+impl<M, O> Group<M, O> {
+    pub fn new(
+        driver: Driver,
+        machine: M,
+        durable_index: Option<u64>,
+        due: Arc<Mailbox<u64>>,
+    ) -> Self {
+        let bell =
+            Arc::new(Bell { group: driver.storage().group.id(), is_rung: false.into(), due });
+        let waker = Waker::from(bell.clone());
+        let desk = Desk::new(machine, durable_index, waker.clone());
+        Group { member: Member::new(driver), desk, sleep: Sleep::default(), bell, waker }
+    }
+
+    pub fn driver(&self) -> &Driver {
+        self.member.driver()
+    }
+
+    /// Notes that it has had input, and tells whether it is not on the list of those with work yet.
+    pub fn mark_due(&self) -> bool {
+        !self.bell.is_rung.swap(true, AcqRel)
+    }
+
+    pub fn needs_ticks(&self) -> bool {
+        !self.sleep.is_asleep() && !self.driver().has_failed()
+    }
+
+    fn is_idle(&self) -> bool {
+        !self.member.has_requests() && !self.member.is_stopping() && self.driver().is_idle()
+    }
+
+    pub fn execute(&mut self, command: Command<M, O>) {
+        match command {
+            Command::Step(message, _permit) => self.step(*message),
+            Command::Compact => {
+                self.member.execute(command);
+                self.sleep.review(self.member.driver_mut(), false);
+            }
+            command => self.member.execute(command),
+        }
+    }
+
+    /// A bad message is dropped. One from another cluster shows in the group's status.
+    pub fn step(&mut self, message: Message) {
+        if self.sleep.is_asleep() && is_alarm(&message) {
+            self.sleep.wake();
+        }
+        if let Ok(Some((from, notice))) = self.member.step(message) {
+            let is_idle = self.is_idle();
+            self.sleep.hear(self.member.driver_mut(), is_idle, from, &notice);
+        }
+    }
+
+    pub fn tick(&mut self, links: &Links) {
+        _ = self.member.tick();
+        let is_idle = self.is_idle();
+        self.sleep.tick(self.member.driver_mut(), is_idle, links);
+    }
+
+    pub fn react(&mut self, host: u64, turn: Turn, links: &Links) {
+        if self.driver().raw().raft.prs().get(host).is_some() {
+            self.sleep.react(self.member.driver_mut(), self.bell.group, host, turn, links);
+        }
+    }
+
+    pub fn stop(&mut self) {
+        self.member.stop(None);
+    }
+
+    /// Those who wait for its shutdown, once that and all its work have ended.
+    pub fn take_stopped(&mut self) -> Option<Vec<Reply<()>>> {
+        (self.member.is_stopping() && self.desk.is_clear()).then(|| self.member.take_stopped())?
+    }
+
+    /// Drops the replica, and answers `replies` once its state machine has been dropped too.
+    pub fn close(self, replies: Vec<Reply<()>>) {
+        let Group { member, desk, .. } = self;
+        drop(member);
+        desk.close(replies);
+    }
+}
+
+impl<M: StateMachine<O> + Send + 'static, O: Send + 'static> Group<M, O> {
+    /// A failure stops this group alone, and is reported through its status and its events.
+    pub fn work(&mut self, workers: &Workers<M, O>, links: &mut Links) {
+        self.bell.is_rung.store(false, Release);
+        let (id, driver) = (self.bell.group, self.member.driver_mut());
+        if let Ok(Some(index)) = driver.or_fail(self.desk.durable_index()) {
+            driver.set_durable_index(index);
+        }
+        loop {
+            let driver = self.member.driver_mut();
+            let has_backlog =
+                driver.applied() < driver.raw().raft.raft_log.last_index() || driver.must_restore();
+            driver
+                .hold_entries(has_backlog && !workers.has_room(&self.desk, driver.must_restore()));
+            match self
+                .member
+                .next(Pace::Gather(&self.waker), &mut |message| links.push(id, message))
+            {
+                Ok(Some(work)) => workers.give(&self.desk, work),
+                Ok(None) | Err(_) => break,
+            }
+        }
+        let is_idle = self.is_idle();
+        self.sleep.review(self.member.driver_mut(), is_idle);
+        let driver = self.member.driver_mut();
+        if driver.has_output() && !driver.has_failed() {
+            self.waker.wake_by_ref();
+        }
+        driver.report_addresses(|host, address| links.set_address(host, address));
+    }
+}

@@ -1,0 +1,235 @@
+//! Following each proposal to its outcome.
+//!
+//! A leader knows its own by their index and term. A follower's carry an id in their entry, and are
+//! addressed to one term, whose leader appends each at most once. Either way, a proposal that has not
+//! been applied when an entry of a later term is, never will be. It is then made again.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use raft::eraftpb::Entry;
+
+use super::Reply;
+use super::served::forward;
+use crate::driver::Driver;
+use crate::error::{Error, Refusal};
+use crate::format::annex::Annex;
+use crate::format::notice::RequestId;
+use crate::limits;
+
+/// What may wait in one replica, so that one without a leader leaves room for a host's others.
+const MOST_WAITING: u64 = 64 << 20;
+/// What a follower has forwarded and not yet seen applied.
+const MOST_FORWARDED: u64 = 16 << 20;
+/// What a proposal counts for beside its bytes. An id takes less than this.
+const OVERHEAD: u64 = 128;
+
+pub struct Proposals<O> {
+    session: u64,
+    numbered: u64,
+    waiting: VecDeque<Proposed<O>>,
+    waiting_bytes: u64,
+    appended: VecDeque<Appended<O>>,
+    /// By number.
+    forwarded: BTreeMap<u64, Forwarded<O>>,
+    forwarded_bytes: u64,
+}
+
+struct Proposed<O> {
+    entry: Entry,
+    reply: Reply<O>,
+    deadline: u64,
+}
+
+struct Appended<O> {
+    index: u64,
+    term: u64,
+    proposed: Proposed<O>,
+}
+
+struct Forwarded<O> {
+    proposed: Proposed<O>,
+    /// `None` if the leader has no driver. It may then append the entry twice, or in any term.
+    term: Option<u64>,
+    sent_at: u64,
+}
+
+impl<O> Proposed<O> {
+    fn cost(&self) -> u64 {
+        self.entry.data.len() as u64 + OVERHEAD
+    }
+}
+
+impl<O> Proposals<O> {
+    pub fn new(session: u64) -> Self {
+        let (waiting, appended, forwarded) = Default::default();
+        Proposals {
+            session,
+            numbered: 0,
+            waiting,
+            waiting_bytes: 0,
+            appended,
+            forwarded,
+            forwarded_bytes: 0,
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.waiting.is_empty() && self.appended.is_empty() && self.forwarded.is_empty()
+    }
+
+    pub fn add(&mut self, driver: &mut Driver, data: Vec<u8>, reply: Reply<O>, deadline: u64) {
+        let entry = Entry { data: data.into(), ..Default::default() };
+        let proposed = Proposed { entry, reply, deadline };
+        if self.waiting.is_empty() && driver.can_append(&proposed.entry).is_ok() {
+            self.append(driver, proposed);
+        } else if self.waiting_bytes > 0 && self.waiting_bytes + proposed.cost() > MOST_WAITING {
+            proposed.reply.send(Err(driver.refuse(Refusal::Busy)));
+        } else {
+            self.waiting_bytes += proposed.cost();
+            self.waiting.push_back(proposed);
+        }
+    }
+
+    fn append(&mut self, driver: &mut Driver, mut proposed: Proposed<O>) {
+        proposed.reply.set_may_take_effect(true);
+        let (index, term) = (driver.append(proposed.entry.clone()), driver.term());
+        self.appended.push_back(Appended { index, term, proposed });
+    }
+
+    /// Puts those that have surely had no effect back at the head of the queue.
+    fn retry(&mut self, lost: Vec<Proposed<O>>) {
+        for mut proposed in lost.into_iter().rev() {
+            proposed.reply.set_may_take_effect(false);
+            self.waiting_bytes += proposed.cost();
+            self.waiting.push_front(proposed);
+        }
+    }
+
+    fn take_waiting(&mut self, is_due: impl FnOnce(&Proposed<O>) -> bool) -> Option<Proposed<O>> {
+        self.waiting_bytes -= self.waiting.front().filter(|it| is_due(it))?.cost();
+        self.waiting.pop_front()
+    }
+
+    /// Appends or forwards what waits, as far as it can.
+    pub fn pursue(&mut self, driver: &mut Driver) {
+        while let Some(proposed) = self.take_waiting(|it| driver.can_append(&it.entry).is_ok()) {
+            self.append(driver, proposed);
+        }
+        let Some(leader) = driver.leader().filter(|_| !driver.is_leader()) else { return };
+        let (term, first) = (driver.has_driver(leader).then_some(driver.term()), self.numbered + 1);
+        while self.forwarded_bytes < MOST_FORWARDED
+            && let Some(mut proposed) = self.take_waiting(|_| true)
+        {
+            if proposed.cost() > limits::ENTRY_BYTES {
+                proposed.reply.send(Err(driver.refuse(Refusal::NotLeader)));
+                continue;
+            }
+            proposed.reply.set_may_take_effect(true);
+            (self.numbered, self.forwarded_bytes) =
+                (self.numbered + 1, self.forwarded_bytes + proposed.cost());
+            self.forwarded
+                .insert(self.numbered, Forwarded { proposed, term, sent_at: driver.now() });
+        }
+        self.send(driver, Vec::from_iter(first..=self.numbered));
+    }
+
+    fn send(&self, driver: &mut Driver, numbers: Vec<u64>) {
+        let Some((&floor, _)) = self.forwarded.first_key_value() else { return };
+        let entries = numbers.into_iter().map(|number| {
+            let request = Some(RequestId { session: self.session, number });
+            let context = Annex { request, ..Annex::default() }.encode().into();
+            Entry { context, ..self.forwarded[&number].proposed.entry.clone() }
+        });
+        forward(driver, floor, entries);
+    }
+
+    fn take_forwarded(&mut self, number: u64) -> Option<Proposed<O>> {
+        let Forwarded { proposed, .. } = self.forwarded.remove(&number)?;
+        self.forwarded_bytes -= proposed.cost();
+        Some(proposed)
+    }
+
+    /// Finds those who wait for committed entries, by each entry's position, and takes the ids out.
+    pub fn claim(&mut self, entries: &mut [Entry]) -> Vec<(usize, Reply<O>)> {
+        let (mut replies, mut lost) = (Vec::new(), Vec::new());
+        for (at, entry) in entries.iter_mut().enumerate() {
+            self.take_lost(entry.index - 1, entry.term, &mut lost);
+            if self
+                .appended
+                .front()
+                .is_some_and(|it| (it.index, it.term) == (entry.index, entry.term))
+            {
+                replies.extend(self.appended.pop_front().map(|it| (at, it.proposed.reply)));
+            } else if let Annex { request: Some(id), context, .. } = Annex::of(&entry.context) {
+                entry.context = context.to_vec().into();
+                let own = (id.session == self.session).then(|| self.take_forwarded(id.number));
+                replies.extend(own.flatten().map(|it| (at, it.reply)));
+            }
+        }
+        self.retry(lost);
+        replies
+    }
+
+    /// Takes out the appended ones that are not in a log which has been seen up to `index`, and has
+    /// reached `term`.
+    fn take_lost(&mut self, index: u64, term: u64, lost: &mut Vec<Proposed<O>>) {
+        while self.appended.front().is_some_and(|it| it.index <= index || it.term < term) {
+            lost.extend(self.appended.pop_front().map(|it| it.proposed));
+        }
+    }
+
+    /// Deals with what the entries so far show to be lost.
+    pub fn sweep(&mut self, driver: &Driver) {
+        let (mut lost, term) = (Vec::new(), driver.applied_term());
+        self.take_lost(driver.applied(), term, &mut lost);
+        while let Some((&number, first)) = self.forwarded.first_key_value()
+            && first.term.is_some_and(|own| own < term)
+        {
+            lost.extend(self.take_forwarded(number));
+        }
+        self.retry(lost);
+    }
+
+    /// A snapshot does not tell which proposals are in it.
+    pub fn skip_to(&mut self, index: u64) {
+        self.appended.retain(|it| it.index > index);
+        (self.forwarded, self.forwarded_bytes) = Default::default();
+    }
+
+    pub fn refuse_waiting(&mut self, error: impl Fn() -> Error) {
+        std::iter::from_fn(|| self.take_waiting(|_| true))
+            .for_each(|it| it.reply.send(Err(error())));
+    }
+
+    pub fn tick(&mut self, driver: &mut Driver) {
+        let now = driver.now();
+        while let Some(Proposed { entry, reply, .. }) = self.take_waiting(|it| it.deadline <= now) {
+            let reason = match driver.can_append(&entry) {
+                Err(Refusal::NotLeader) if driver.is_short_of_room() => Refusal::NoSpace,
+                Err(Refusal::NotLeader) if driver.leader().is_none() => Refusal::NoLeader,
+                Err(Refusal::NoSpace) => Refusal::NoSpace,
+                _ => Refusal::Busy,
+            };
+            reply.send(Err(driver.refuse(reason)));
+        }
+        while self.appended.front().is_some_and(|it| it.proposed.deadline <= now) {
+            self.appended.pop_front();
+        }
+        let overdue = self.forwarded.iter().take_while(|(_, it)| it.proposed.deadline <= now);
+        Vec::from_iter(overdue.map(|(&number, _)| number))
+            .into_iter()
+            .for_each(|it| drop(self.take_forwarded(it)));
+
+        let (term, pause) = (Some(driver.term()), driver.election_ticks() / 2);
+        let due = self
+            .forwarded
+            .iter_mut()
+            .filter(|(_, it)| it.term == term && it.sent_at + pause <= now);
+        let numbers = due.map(|(&number, it)| {
+            it.sent_at = now;
+            number
+        });
+        let numbers = numbers.collect();
+        self.send(driver, numbers);
+    }
+}

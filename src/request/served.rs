@@ -1,0 +1,130 @@
+//! Forwarding requests, and the leader's memory of those that it has served.
+//!
+//! A forwarded request is raft's own `MsgPropose`, so a leader without a driver takes it too. Its
+//! `log_term` is the term that it is for, and its `index` is the sender's oldest unfinished request.
+//! One process leads for all of a term, so that memory need not be durable.
+
+use std::collections::BTreeMap;
+
+use raft::eraftpb::{Entry, EntryType, Message, MessageType};
+
+use crate::driver::{Driver, Proposal};
+use crate::format::annex::Annex;
+use crate::format::notice::{Answer, Notice, RequestId};
+
+const MESSAGE_BYTES: usize = 256 << 10;
+/// Nothing may be forgotten within a term, so past this, further requests are not served.
+const MOST_SESSIONS: usize = 1 << 16;
+const MOST_UNFINISHED: usize = 1 << 20;
+
+pub fn forward(driver: &mut Driver, floor: u64, entries: impl Iterator<Item = Entry>) {
+    let Some(to) = driver.leader().filter(|_| !driver.is_leader()) else { return };
+    let mut entries = entries.peekable();
+    while entries.peek().is_some() {
+        let mut message =
+            Message { to, log_term: driver.term(), index: floor, ..Default::default() };
+        message.set_msg_type(MessageType::MsgPropose);
+        let mut bytes = 0;
+        while let Some(entry) =
+            entries.next_if(|it| bytes == 0 || bytes + it.data.len() < MESSAGE_BYTES)
+        {
+            bytes += entry.data.len() + entry.context.len();
+            message.entries.push(entry);
+        }
+        driver.send(message);
+    }
+}
+
+#[derive(Default)]
+pub struct Served {
+    term: u64,
+    sessions: BTreeMap<u64, Session>,
+    /// Who has asked for the membership change that is under way.
+    changing: Option<(u64, RequestId)>,
+    /// Answers to this replica's own requests.
+    own_answers: Vec<(RequestId, Answer)>,
+}
+
+#[derive(Default)]
+struct Session {
+    floor: u64,
+    /// By number. Only membership changes are answered: a proposal's answer is its entry.
+    served: BTreeMap<u64, Option<Answer>>,
+}
+
+impl Served {
+    pub fn hear(&mut self, driver: &mut Driver, mut message: Message) {
+        if message.log_term == 0 {
+            return driver.take_proposal(message);
+        }
+        if !driver.is_leader() || message.log_term != driver.term() {
+            return;
+        }
+        for entry in message.take_entries() {
+            self.serve(driver, message.from, message.index, entry);
+        }
+    }
+
+    /// What finds no room is not remembered, and so is served when it comes again.
+    pub fn serve(&mut self, driver: &mut Driver, from: u64, floor: u64, entry: Entry) {
+        self.collect(driver);
+        if std::mem::replace(&mut self.term, driver.term()) != self.term {
+            self.sessions.clear();
+        }
+        let Some(id) = Annex::of(&entry.context).request else { return };
+        if self.sessions.len() >= MOST_SESSIONS && !self.sessions.contains_key(&id.session) {
+            return;
+        }
+        let session = self.sessions.entry(id.session).or_default();
+        if floor > session.floor {
+            (session.floor, session.served) = (floor, session.served.split_off(&floor));
+        }
+        match session.served.get(&id.number) {
+            Some(&Some(answer)) => self.answer(driver, from, id, answer),
+            Some(None) => {}
+            None if id.number < session.floor || session.served.len() >= MOST_UNFINISHED => {}
+            None if entry.get_entry_type() == EntryType::EntryNormal => {
+                if driver.can_append(&entry).is_ok() {
+                    session.served.insert(id.number, None);
+                    driver.append(entry);
+                }
+            }
+            None => {
+                let Some(proposal) = Proposal::in_entry(&entry) else { return };
+                session.served.insert(id.number, None);
+                let staged = driver.stage(proposal);
+                // It may have taken the place of another.
+                self.collect(driver);
+                match staged {
+                    Ok(()) => self.changing = Some((from, id)),
+                    Err(refusal) => self.answer(driver, from, id, Answer::Refused(refusal)),
+                }
+            }
+        }
+    }
+
+    /// Passes on how the membership change has ended, if it has.
+    pub fn collect(&mut self, driver: &mut Driver) {
+        if let Some(answer) = driver.take_change_outcome()
+            && let Some((from, id)) = self.changing.take()
+        {
+            self.answer(driver, from, id, answer);
+        }
+    }
+
+    fn answer(&mut self, driver: &mut Driver, to: u64, request: RequestId, answer: Answer) {
+        let session = self.sessions.get_mut(&request.session);
+        session
+            .and_then(|it| it.served.get_mut(&request.number))
+            .into_iter()
+            .for_each(|it| *it = Some(answer));
+        match to == driver.id() {
+            true => self.own_answers.push((request, answer)),
+            false => driver.tell(to, &Notice::Answer { request, answer }),
+        }
+    }
+
+    pub fn take_own_answers(&mut self) -> Vec<(RequestId, Answer)> {
+        std::mem::take(&mut self.own_answers)
+    }
+}
