@@ -16,7 +16,8 @@
 //!
 //! // At every start.
 //! let storage = DiskStorage::open(&dir)?;
-//! let restart = storage.restart()?; // with the snapshot to restore, if there is one
+//! let restart = storage.restart()?;
+//! let state = restart.snapshot.map(std::io::read_to_string).transpose()?.unwrap_or_default();
 //! let config = Config { applied: restart.applied, ..Config::new(1) };
 //! let mut node = RawNode::new(&config, storage.clone(), &logger)?;
 //!
@@ -33,8 +34,10 @@
 //!
 //! | to | use |
 //! |---|---|
-//! | have the whole loop done for you | [`Node`], with your [`StateMachine`] |
-//! | write the loop yourself | [`DiskStorage::persist`], [`set_commit`](DiskStorage::set_commit), [`set_membership`](DiskStorage::set_membership) |
+//! | make requests that return their result | [`Node`], with your [`StateMachine`], and its [`Handle`] |
+//! | do that for many groups | [`Host`] |
+//! | keep your own loop, without its traps | [`Driver`] |
+//! | keep your own `RawNode` too | [`DiskStorage::persist`], [`set_commit`](DiskStorage::set_commit), [`set_membership`](DiskStorage::set_membership) |
 //! | not wait for the disk | [`DiskStorage::submit`] and [`Pending`], or [`Node::poll`] |
 //! | shorten the log | [`create_snapshot`](DiskStorage::create_snapshot) or [`mark_applied`](DiskStorage::mark_applied), then [`compact`](DiskStorage::compact) |
 //! | send a snapshot | [`Transfers`] as raft messages, or [`send_snapshot`](DiskStorage::send_snapshot) over a byte stream |

@@ -7,6 +7,7 @@
 const FLOOR_BYTES: u64 = 256 << 20;
 const FLOOR_ENTRIES: u64 = 1 << 20;
 const FLOORS_PER_STORE: u64 = 4;
+const STEP_BYTES: u64 = 64 << 20;
 const KEPT_ENTRIES: u64 = 1024;
 
 #[derive(Clone, Debug, Default)]
@@ -121,7 +122,13 @@ impl Facts {
             Some(entries) => (entries, ample.min(self.room() / 2)),
             None => (KEPT_ENTRIES, self.floor().min(self.room()) / self.groups() / 4),
         };
-        let kept = entries.min(bytes / self.covered_bytes.div_ceil(covered).max(1)).min(covered);
+        // A long log goes in steps as the next one grows, so that its files are used again. All at
+        // once, most would be deleted, and new ones would cost as much again to prepare.
+        let is_long = snapshot > FLOOR_BYTES && !is_wanted && self.compact_after.is_none();
+        let unspent = within(snapshot.min(self.room() / 2)).saturating_sub(self.uncovered_bytes);
+        let lingering = if is_long { unspent / STEP_BYTES * STEP_BYTES } else { 0 };
+        let average = self.covered_bytes.div_ceil(covered).max(1);
+        let kept = entries.min(bytes / average).max(lingering / average).min(covered);
         let unheld = self.first + covered - kept;
 
         // For a follower that may be gone, no more is kept than a snapshot would cost.
@@ -199,6 +206,7 @@ mod tests {
         let table = [
             ("the usual entries", facts(10 * MIB, MIB, 8), 10_001 - 1024),
             ("entries of 8 MiB", facts(80_000 * MIB, 0, 8), 10_001 - 8),
+            ("a long log", facts(10_000 * MIB, 3600 * MIB, 10_000 * MIB), 10_001 - 6400),
             ("a follower just behind them", with(8000, 2 * MIB, true), 8001),
             ("a follower that has hardly moved", with(100, 9 * MIB, true), 1),
             ("one within the budget", with(6000, GIB, true), 6001),
@@ -207,7 +215,11 @@ mod tests {
             ("a silent one that is far", with(6000, 257 * MIB, false), 10_001 - 1024),
             (
                 "a larger state",
-                Facts { snapshot_bytes: Some(9 * GIB), ..with(6000, 8 * GIB, true) },
+                Facts {
+                    snapshot_bytes: Some(9 * GIB),
+                    uncovered_bytes: 9 * GIB,
+                    ..with(6000, 8 * GIB, true)
+                },
                 6001,
             ),
             (

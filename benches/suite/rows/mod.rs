@@ -2,9 +2,11 @@
 
 mod cluster;
 mod groups;
+mod host;
 mod link;
 mod reads;
 mod reopen;
+mod retention;
 mod saves;
 mod shards;
 mod snapshots;
@@ -45,6 +47,8 @@ pub fn all() -> Vec<Row> {
         groups::rows,
         shards::rows,
         cluster::rows,
+        host::rows,
+        retention::rows,
         snapshots::rows,
         link::rows,
         reads::rows,

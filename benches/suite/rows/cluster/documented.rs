@@ -15,8 +15,9 @@ use crate::contenders::{self, Contender, FIRST_INDEX, Save, TUNED};
 /// Group 0 is the one that has aged the store.
 const GROUP: usize = 1;
 
-struct Log {
+pub struct Log {
     store: Arc<dyn Contender>,
+    group: usize,
     indexes: Range<u64>,
     /// The first index of each term, with that term.
     terms: Vec<(u64, u64)>,
@@ -38,7 +39,7 @@ impl Storage for Log {
         if low < self.indexes.start {
             return Err(StorageError::Compacted.into());
         }
-        let entries = self.store.entries(GROUP, low..high, max_size.into());
+        let entries = self.store.entries(self.group, low..high, max_size.into());
         entries.map_err(|error| StorageError::Other(error.into()).into())
     }
 
@@ -61,21 +62,33 @@ impl Storage for Log {
 }
 
 impl Log {
-    /// There is one leader throughout, so entries are never replaced.
-    fn save(&mut self, entries: Vec<Entry>) -> Result<()> {
+    pub fn new(store: Arc<dyn Contender>, group: usize) -> Self {
+        let state = HardState { term: 1, commit: FIRST_INDEX - 1, ..HardState::default() };
+        Log {
+            store,
+            group,
+            indexes: FIRST_INDEX..FIRST_INDEX,
+            terms: vec![(state.commit, 1)],
+            state,
+        }
+    }
+
+    /// Notes what is about to be stored. There is one leader throughout, so no entry is replaced.
+    pub fn accept(&mut self, entries: Vec<Entry>, state: Option<&HardState>) -> Save {
         for entry in &entries {
             if self.terms.last().is_none_or(|run| run.1 != entry.term) {
                 self.terms.push((entry.index, entry.term));
             }
             self.indexes.end = entry.index + 1;
         }
-        self.store.save(&[Save { group: GROUP, entries, state: self.state.clone() }])
+        state.into_iter().for_each(|state| self.state.clone_from(state));
+        Save { group: self.group, entries, state: self.state.clone() }
     }
 
     fn compact_if_due(&mut self, applied: u64) -> Result<()> {
         if applied >= self.indexes.start + 2 * KEPT_ENTRIES {
             self.indexes.start = applied - KEPT_ENTRIES;
-            self.store.compact(&[(GROUP, self.indexes.start)])?;
+            self.store.compact(&[(self.group, self.indexes.start)])?;
         }
         Ok(())
     }
@@ -97,9 +110,7 @@ pub fn start(
         bench.age(store.clone())?;
         store.compact(&[(0, store.next_index(0))])?;
     }
-    let state = HardState { term: 1, commit: FIRST_INDEX - 1, ..HardState::default() };
-    let log =
-        Log { store, indexes: FIRST_INDEX..FIRST_INDEX, terms: vec![(state.commit, 1)], state };
+    let log = Log::new(store, GROUP);
     Ok(Box::new(Documented { raw: RawNode::new(config, log, &silent())?, proposals: 0 }))
 }
 
@@ -123,16 +134,18 @@ impl Replica for Documented {
         Ok(())
     }
 
+    fn campaign(&mut self) -> Result<()> {
+        Ok(self.raw.campaign()?)
+    }
+
     fn work(&mut self, send: &mut dyn FnMut(Message)) -> Result<u64> {
         while self.raw.has_ready() {
             let mut ready = self.raw.ready();
             ready.take_messages().into_iter().for_each(&mut *send);
             self.apply(ready.take_committed_entries());
-            if let Some(state) = ready.hs() {
-                self.raw.mut_store().state = state.clone();
-            }
+            let save = self.raw.mut_store().accept(ready.take_entries(), ready.hs());
             if ready.must_sync() {
-                self.raw.mut_store().save(ready.take_entries())?;
+                self.raw.store().store.save(&[save])?;
             }
             ready.take_persisted_messages().into_iter().for_each(&mut *send);
 

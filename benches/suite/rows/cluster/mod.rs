@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use raft::eraftpb::Message;
 
+pub use self::documented::Log;
 use super::{Bench, Row, Scratch, players, row, silent};
 use crate::contenders::{ENGINE, OURS, TUNED};
 use crate::load::Payload;
@@ -31,6 +32,7 @@ trait Replica: Send {
     fn step(&mut self, message: Message) -> Result<()>;
     fn propose(&mut self, data: Vec<u8>) -> Result<()>;
     fn tick(&mut self) -> Result<()>;
+    fn campaign(&mut self) -> Result<()>;
     /// Does all that is due, and returns how many proposals have ever been applied.
     fn work(&mut self, send: &mut dyn FnMut(Message)) -> Result<u64>;
     fn is_leader(&self) -> bool;
@@ -50,13 +52,11 @@ fn commit(bench: &Bench, in_flight: usize) -> Result<Table> {
         .take(&mut clusters, |cluster, sample| cluster.run(in_flight, slice, sample))?;
     let mut table = Table::new(format!(
         "Three nodes commit proposals of 256 B, {in_flight} in flight. raft-disk is `Node::drive`, \
-         polled is `Node::poll`, and raft-engine runs the loop that raft-rs documents"
+         polled is `Node::poll`, both with each result taken, and raft-engine runs the loop that raft-rs documents"
     ));
     table.timings(RATE, &samples);
     for line in [OURS, POLLED] {
-        if in_flight == 1 {
-            table.check_line(line, RATE, Higher(1.0, TUNED));
-        }
+        table.check_line(line, RATE, Higher(if in_flight == 1 { 1.0 } else { 1.5 }, TUNED));
         table.check_line(line, RATE, Higher(if in_flight == 1 { 1.0 } else { 2.0 }, ENGINE));
     }
     table.headline(format!("Three nodes, {in_flight} in flight"), RATE);
@@ -159,9 +159,8 @@ impl Cluster {
             members.push(Member { replica, inbox, applied: 0 });
             network.push(mailbox);
         }
-        // The first node's clock runs out, and a turn with no proposal sees it elected.
-        let patience = raft::Config::default().max_election_tick();
-        (1..patience).try_for_each(|_| members[0].replica.tick())?;
+        // A turn with no proposal sees it elected.
+        members[0].replica.campaign()?;
         let mut cluster = Cluster { members, network };
         cluster.run(0, Duration::ZERO, &mut Sample::default())?;
         Ok(cluster)

@@ -1,5 +1,6 @@
 //! raft-disk's own loop.
 
+use std::collections::VecDeque;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
@@ -7,7 +8,7 @@ use std::task::Waker;
 
 use anyhow::Result;
 use raft::eraftpb::{Entry, Message};
-use raft_disk::{Node, NodeOptions, Options, SnapshotReader, StateMachine, View};
+use raft_disk::{Node, NodeOptions, Options, Request, SnapshotReader, StateMachine, View};
 
 use super::{Bench, KEPT_ENTRIES, Replica, silent};
 use crate::contenders::Disk;
@@ -39,7 +40,7 @@ impl StateMachine for Counter {
 }
 
 /// With a waker the node is polled, and without one it blocks.
-struct Driven(Node<Counter>, Option<Waker>);
+struct Driven(Node<Counter>, Option<Waker>, VecDeque<Request<()>>);
 
 pub fn start(
     bench: &Bench,
@@ -54,7 +55,7 @@ pub fn start(
     let options =
         NodeOptions::new().compact_after(KEPT_ENTRIES, u64::MAX).keep_entries(KEPT_ENTRIES);
     let node = Node::with_options(storage, config, Counter::default(), &silent(), options)?;
-    Ok(Box::new(Driven(node, waker)))
+    Ok(Box::new(Driven(node, waker, VecDeque::new())))
 }
 
 impl Replica for Driven {
@@ -63,17 +64,26 @@ impl Replica for Driven {
     }
 
     fn propose(&mut self, data: Vec<u8>) -> Result<()> {
-        Ok(self.0.propose(data).map(drop)?)
+        self.2.push_back(self.0.propose(data)?);
+        Ok(())
     }
 
     fn tick(&mut self) -> Result<()> {
         Ok(self.0.tick()?)
     }
 
+    fn campaign(&mut self) -> Result<()> {
+        Ok(self.0.campaign()?)
+    }
+
     fn work(&mut self, send: &mut dyn FnMut(Message)) -> Result<u64> {
         match &self.1 {
             Some(waker) => self.0.poll(waker, send)?,
             None => self.0.drive(send)?,
+        }
+        while let Some(outcome) = self.2.front_mut().and_then(Request::try_take) {
+            outcome?;
+            self.2.pop_front();
         }
         Ok(self.0.machine().proposals)
     }
