@@ -174,7 +174,10 @@ impl<M: StateMachine<O> + Send + 'static, O: Send + 'static> Host<M, O> {
             return Ok(());
         }
         self.obey(self.handle.orders.take(Some(waker)))?;
-        for (id, command) in self.handle.inbox.take(Some(waker)) {
+        let mut commands = self.handle.inbox.take(Some(waker));
+        // Each group's own order stays, and its memory is fetched once.
+        commands.sort_by_key(|(id, _)| *id);
+        for (id, command) in commands {
             match command {
                 Command::Tick => self.tick(),
                 command if self.groups.contains_key(&id) => {
@@ -185,6 +188,7 @@ impl<M: StateMachine<O> + Send + 'static, O: Send + 'static> Host<M, O> {
         }
         let (mut due, mut newest) = (std::mem::take(&mut self.touched), 0);
         due.append(&mut self.woken.take(Some(waker)));
+        due.sort_unstable();
         for id in due {
             let Some(group) = self.groups.get_mut(&id) else { continue };
             group.work(&self.workers, &mut self.links);
