@@ -37,7 +37,7 @@ pub struct Committed {
     index: u64,
     term: u64,
     /// What comes before the entries, once its batch is durable.
-    next: Option<Box<Next>>,
+    next: Option<Next>,
     entries: VecDeque<Entry>,
     /// How many snapshots and membership changes have been handed out.
     memberships: u64,
@@ -50,19 +50,19 @@ pub struct Committed {
 enum Next {
     Restore(Ticket),
     /// Raft has made the change. It has no ticket until the store has taken it.
-    Membership(MembershipChange, u64, Option<Ticket>),
+    Membership(Box<MembershipChange>, u64, Option<Ticket>),
 }
 
 impl Committed {
     pub fn new(raw: &RawNode<DiskStorage>, index: u64, restores: bool) -> Self {
         let term = raw.raft.raft_log.term(index).unwrap_or(0);
-        let next = restores.then(|| Box::new(Next::Restore(0)));
+        let next = restores.then_some(Next::Restore(0));
         Committed { index, term, next, ..Committed::default() }
     }
 
     /// Whether the state machine will be at `index` once it has done its tasks.
     pub fn is_settled(&self) -> bool {
-        !matches!(self.next.as_deref(), Some(Next::Restore(_)))
+        !matches!(self.next.as_ref(), Some(Next::Restore(_)))
     }
 
     pub fn memberships(&self) -> u64 {
@@ -82,13 +82,13 @@ impl Committed {
 
     /// A snapshot takes the place of all that has not been handed out.
     pub fn expect_restore(&mut self, ticket: Ticket) {
-        (self.next, self.entries) = (Some(Box::new(Next::Restore(ticket))), VecDeque::new());
+        (self.next, self.entries) = (Some(Next::Restore(ticket)), VecDeque::new());
     }
 
     /// Forgets what raft will give out again after a restart, and returns the index to restart at.
     pub fn rewind(&mut self, storage: &DiskStorage) -> u64 {
         self.entries.clear();
-        self.next.take_if(|next| matches!(**next, Next::Membership(..)));
+        self.next.take_if(|next| matches!(next, Next::Membership(..)));
         self.index.max(storage.first_index().map_or(0, |first| first - 1))
     }
 
@@ -193,14 +193,14 @@ impl Driver {
     }
 
     fn hand_out_next(&mut self, pace: Pace) -> Result<Option<Task>> {
-        let ticket = match self.committed.next.as_deref() {
+        let ticket = match self.committed.next.as_ref() {
             Some(Next::Restore(ticket) | Next::Membership(.., Some(ticket))) => *ticket,
             Some(Next::Membership(change, ..)) => {
                 let (index, membership) = (change.index, checked(&change.membership)?);
                 self.save_replica()?;
                 let ticket =
                     self.storage.queue(|rules| rules.set_membership(index, &membership))?;
-                if let Some(Next::Membership(.., slot)) = self.committed.next.as_deref_mut() {
+                if let Some(Next::Membership(.., slot)) = self.committed.next.as_mut() {
                     *slot = Some(ticket);
                 }
                 self.writes.note(ticket)
@@ -210,12 +210,12 @@ impl Driver {
         if !self.is_durable(ticket, pace)? {
             return Ok(None);
         }
-        let Some(Next::Membership(change, term, _)) = self.committed.next.as_deref() else {
+        let Some(Next::Membership(change, term, _)) = self.committed.next.as_ref() else {
             return self.take_restore().map(|snapshot| Some(Task::Restore(snapshot)));
         };
         let change = change.clone();
         self.committed.pass_membership(change.index, *term);
-        Ok(Some(Task::Membership(change)))
+        Ok(Some(Task::Membership(*change)))
     }
 
     fn change_membership(&mut self, entry: &Entry) {
@@ -232,6 +232,6 @@ impl Driver {
             change.context = context.to_vec().into();
         }
         let change = MembershipChange { index: entry.index, change, membership };
-        self.committed.next = Some(Box::new(Next::Membership(change, entry.term, None)));
+        self.committed.next = Some(Next::Membership(change.into(), entry.term, None));
     }
 }

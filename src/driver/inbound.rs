@@ -11,7 +11,7 @@ use crate::screen;
 /// A message that has passed every check, and that the driver has not dealt with itself.
 #[derive(Debug)]
 pub enum Admitted {
-    Proposal(Message),
+    Proposal(Box<Message>),
     Notice(u64, Notice),
 }
 
@@ -19,7 +19,7 @@ impl Driver {
     /// Takes a message from another node. [`Error::BadMessage`] concerns that message alone.
     pub fn step(&mut self, message: Message) -> Result<()> {
         if let Some(Admitted::Proposal(proposal)) = self.admit(message)? {
-            self.take_proposal(proposal);
+            self.take_proposal(*proposal);
         }
         Ok(())
     }
@@ -46,7 +46,7 @@ impl Driver {
             _ if !is_from_member => {}
             Some(notice) => return Ok(Some(Admitted::Notice(from, notice))),
             None if message.get_msg_type() == MessageType::MsgPropose => {
-                return Ok(Some(Admitted::Proposal(message)));
+                return Ok(Some(Admitted::Proposal(message.into())));
             }
             None => {
                 if !self.transfers.take_packet(&mut self.raw, &message) {

@@ -113,7 +113,9 @@ impl Changes {
         outcome: impl Fn(Stage) -> Option<Result<(), Error>>,
     ) {
         for Change { reply, stage, .. } in self.changes.extract_if(.., |change| is_due(change)) {
-            outcome(stage).map(|outcome| reply.send(outcome));
+            if let Some(outcome) = outcome(stage) {
+                reply.send(outcome);
+            }
         }
     }
 

@@ -93,7 +93,7 @@ impl<M, O> Member<M, O> {
     pub fn step(&mut self, message: Message) -> Result<Option<(u64, Notice)>> {
         match self.driver.admit(message)? {
             None => {}
-            Some(Admitted::Proposal(message)) => self.served.hear(&mut self.driver, message),
+            Some(Admitted::Proposal(message)) => self.served.hear(&mut self.driver, *message),
             Some(Admitted::Notice(_, Notice::Answer { request, answer })) => {
                 self.changes.hear(&self.driver, request, answer);
             }

@@ -85,12 +85,15 @@ fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
     }
 }
 
+/// What was found if that is known, what was written, and the times of call and return.
+type Call = (Option<u64>, Option<u64>, i64, i64);
+
 #[derive(Default)]
 struct History {
     clock: AtomicI64,
     is_over: AtomicBool,
-    /// By key: what was found if that is known, what was written, and the times of call and return.
-    calls: Mutex<BTreeMap<u64, Vec<(Option<u64>, Option<u64>, i64, i64)>>>,
+    /// By key.
+    calls: Mutex<BTreeMap<u64, Vec<Call>>>,
 }
 
 impl History {
