@@ -83,6 +83,13 @@ impl Proposal {
         Ok(Proposal { change, context, addresses })
     }
 
+    /// About how much memory it holds.
+    pub fn bytes(&self) -> usize {
+        self.context.len()
+            + self.change.context.len()
+            + limits::ADDRESS_BYTES as usize * self.change.changes.len()
+    }
+
     /// The proposal as a follower forwards it.
     pub fn to_entry(&self, request: RequestId) -> Entry {
         let annex =

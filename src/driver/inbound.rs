@@ -78,6 +78,12 @@ impl Driver {
                 if !self.admission.is_trusted() {
                     return Ok(());
                 }
+                // A bare node without pre-vote ignores a leader of an earlier term, and does not say so.
+                // If the leader ignored its campaign too, it would be shut out for good.
+                let is_ahead = kind == MsgRequestVote && message.term > self.term();
+                if is_ahead && self.peers.is_bare(message.from) && self.is_voter(message.from) {
+                    self.raw.raft.become_follower(message.term, raft::INVALID_ID);
+                }
             }
             MsgReadIndex => {
                 self.hear_read(message);

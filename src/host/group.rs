@@ -74,7 +74,7 @@ impl<M, O> Group<M, O> {
     pub fn execute(&mut self, command: Command<M, O>) {
         match command {
             Command::Step(message, _permit) => self.step(*message),
-            Command::Compact => {
+            Command::Compact(_) => {
                 self.member.execute(command);
                 self.sleep.review(self.member.driver_mut(), false);
             }

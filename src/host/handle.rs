@@ -5,7 +5,7 @@ use std::sync::Arc;
 use raft::eraftpb::ConfState;
 
 use super::Bundle;
-use crate::request::{Handle, Inbox, Mailbox, Permit, Reply, Request, channel};
+use crate::request::{Handle, Inbox, Mailbox, Permit, Reply, Request};
 
 /// Gives a [`Host`](crate::Host) its input and its orders, from any thread or task. No call blocks.
 pub struct HostHandle<M, Output = ()> {
@@ -64,9 +64,7 @@ impl<M, O> HostHandle<M, O> {
     }
 
     fn order(&self, order: impl FnOnce(Reply<()>) -> Order) -> Request<()> {
-        let (reply, request) = channel(None);
-        self.orders.post(order(reply));
-        request
+        self.inbox.order(0, |reply| self.orders.post(order(reply)))
     }
 }
 

@@ -157,7 +157,7 @@ impl<M: StateMachine<O> + Send + 'static, O: Send + 'static> Host<M, O> {
         if self.now.is_multiple_of(timeout) && self.store.stats().health == Health::OutOfSpace {
             // Those that hold the room may well be asleep.
             for usage in self.store.groups_to_compact().into_iter().take(COMPACTED_AT_ONCE) {
-                self.with_group(usage.group, |group, _| group.execute(Command::Compact));
+                self.with_group(usage.group, |group, _| group.execute(Command::Compact(None)));
             }
         }
         if self.now.is_multiple_of(PRUNE_TIMEOUTS * timeout) {

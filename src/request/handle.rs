@@ -16,13 +16,15 @@ use crate::error::{Error, Refusal, Result};
 /// Makes requests of one replica, from any thread or task. Any replica will do: a follower forwards
 /// to the leader, and a request waits while there is none.
 ///
-/// No call blocks. Unfinished requests may hold 256 MiB together; past that, a further one is
-/// refused as [`Refusal::Busy`]. Requests that are under way at the same time may take effect in any
+/// No call blocks. Unfinished proposals and reads may hold 256 MiB together, and other requests as
+/// much; past that, a further one is refused as [`Refusal::Busy`]. Requests that are under way at the same time may take effect in any
 /// order.
 pub struct Handle<M, Output = ()> {
     inbox: Arc<Inbox<M, Output>>,
     group: u64,
 }
+
+const BUSY: Error = Error::Refused { reason: Refusal::Busy, leader: None };
 
 /// It is given the state machine, or the reason why it will not be.
 pub type Query<M> = Box<dyn FnOnce(Result<&M>) + Send>;
@@ -33,7 +35,8 @@ pub enum Command<M, O> {
     Change(Box<Proposal>, Reply<()>),
     Lead(u64, Reply<()>),
     Status(Reply<Status>),
-    Compact,
+    #[expect(dead_code, reason = "the reply only counts it against the budget")]
+    Compact(Option<Reply<()>>),
     RequestSnapshot(Reply<()>),
     ShutDown(Reply<()>),
     Step(Box<Message>, Permit),
@@ -46,13 +49,15 @@ pub struct Inbox<M, O> {
     /// Ticks that pile up while a node stalls would run all its timeouts out at once.
     has_tick: AtomicBool,
     requests: Budget,
+    /// What an operator asks must get through a flood of proposals.
+    orders: Budget,
     messages: Budget,
 }
 
 impl<M, O> Inbox<M, O> {
     pub fn new() -> Arc<Self> {
-        let (commands, has_tick, requests, messages) = Default::default();
-        Arc::new(Inbox { commands, has_tick, requests, messages })
+        let (commands, has_tick, requests, orders, messages) = Default::default();
+        Arc::new(Inbox { commands, has_tick, requests, orders, messages })
     }
 
     pub fn handle(self: &Arc<Self>, group: u64) -> Handle<M, O> {
@@ -61,6 +66,14 @@ impl<M, O> Inbox<M, O> {
 
     fn post(&self, group: u64, command: Command<M, O>) {
         self.commands.post((group, command));
+    }
+
+    /// Posts an order, unless too many are unfinished.
+    pub fn order<T>(&self, bytes: usize, post: impl FnOnce(Reply<T>)) -> Request<T> {
+        let Some(permit) = self.orders.take(bytes) else { return Request::failed(BUSY) };
+        let (reply, request) = channel(Some(permit));
+        post(reply);
+        request
     }
 
     pub fn admit_message(&self, bytes: usize) -> Option<Permit> {
@@ -89,15 +102,14 @@ impl<M, O> Command<M, O> {
             | Command::Lead(_, reply)
             | Command::RequestSnapshot(reply)
             | Command::ShutDown(reply) => reply.send(Err(error)),
-            Command::Compact | Command::Step(..) | Command::Tick => {}
+            Command::Compact(_) | Command::Step(..) | Command::Tick => {}
         }
     }
 }
 
 impl<M, O> Handle<M, O> {
     fn open<T>(&self, bytes: usize) -> Result<(Reply<T>, Request<T>)> {
-        let busy = Error::Refused { reason: Refusal::Busy, leader: None };
-        self.inbox.requests.take(bytes).map(|permit| channel(Some(permit))).ok_or(busy)
+        self.inbox.requests.take(bytes).map(|permit| channel(Some(permit))).ok_or(BUSY)
     }
 
     fn request<T>(
@@ -114,15 +126,14 @@ impl<M, O> Handle<M, O> {
         }
     }
 
-    /// What an operator asks must get through a flood of proposals.
-    fn urgent<T>(&self, command: impl FnOnce(Reply<T>) -> Command<M, O>) -> Request<T> {
-        let (reply, request) = channel(None);
-        self.inbox.post(self.group, command(reply));
-        request
+    fn order<T>(&self, command: impl FnOnce(Reply<T>) -> Command<M, O>) -> Request<T> {
+        self.inbox.order(0, |reply| self.inbox.post(self.group, command(reply)))
     }
 
-    pub(crate) fn try_propose(&self, data: Vec<u8>) -> Result<(Command<M, O>, Request<O>)> {
+    pub(crate) fn try_propose(&self, mut data: Vec<u8>) -> Result<(Command<M, O>, Request<O>)> {
         check_proposal(0, data.len())?;
+        // The budgets count its length, and the log keeps its buffer.
+        data.shrink_to(2 * data.len());
         let (reply, request) = self.open(data.len())?;
         Ok((Command::Propose(data, reply), request))
     }
@@ -138,7 +149,8 @@ impl<M, O> Handle<M, O> {
     }
 
     /// Runs `query` on this replica's state machine, once that has every write which was done before
-    /// this call. The read is linearizable, and writes nothing.
+    /// this call. The read is linearizable, and writes nothing. A panic in `query` is one in the
+    /// state machine, and ends the replica.
     pub fn read<T: Send + 'static>(
         &self,
         query: impl FnOnce(&M) -> T + Send + 'static,
@@ -185,35 +197,39 @@ impl<M, O> Handle<M, O> {
     }
 
     fn change(&self, proposal: Result<Proposal>) -> Request<()> {
-        let post = |proposal| self.urgent(|reply| Command::Change(Box::new(proposal), reply));
+        let post = |proposal: Proposal| {
+            self.inbox.order(proposal.bytes(), |reply| {
+                self.inbox.post(self.group, Command::Change(proposal.into(), reply))
+            })
+        };
         proposal.map_or_else(Request::failed, post)
     }
 
     /// Has the leader hand over to the voter `to`. It is done once this replica sees that one lead.
     pub fn transfer_leader(&self, to: u64) -> Request<()> {
-        self.urgent(|reply| Command::Lead(to, reply))
+        self.order(|reply| Command::Lead(to, reply))
     }
 
     /// Describes the replica.
     pub fn status(&self) -> Request<Status> {
-        self.urgent(Command::Status)
+        self.order(Command::Status)
     }
 
     /// See [`Driver::compact`](crate::Driver::compact).
     pub fn compact(&self) {
-        self.inbox.post(self.group, Command::Compact);
+        drop(self.order(|reply| Command::Compact(Some(reply))));
     }
 
     /// Asks the leader to send this follower a snapshot. It is done once that has been asked.
     pub fn request_snapshot(&self) -> Request<()> {
-        self.urgent(Command::RequestSnapshot)
+        self.order(Command::RequestSnapshot)
     }
 
     /// Stops the replica in good order. It refuses further requests, hands over if it leads, and gives
     /// those under way two election timeouts to end. Then it makes all its writes durable, and closes
     /// its store unless other groups are in it. The outcome is how that went.
     pub fn shutdown(&self) -> Request<()> {
-        self.urgent(Command::ShutDown)
+        self.order(Command::ShutDown)
     }
 
     /// Gives the replica a message from another node. If too many wait, it is dropped as if lost.

@@ -72,7 +72,7 @@ impl<M, O> Member<M, O> {
             Command::Tick => self.report_later(Self::tick),
             Command::Step(message, _permit) => self.report_later(|it| it.step(*message).map(drop)),
             Command::Status(reply) => reply.send(Ok(driver.status())),
-            Command::Compact => driver.compact(),
+            Command::Compact(_) => driver.compact(),
             Command::ShutDown(reply) => self.stop(Some(reply)),
             _ if !takes_requests => {}
             Command::Propose(data, reply) => self.proposals.add(driver, data, reply, deadline),

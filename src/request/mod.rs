@@ -17,6 +17,6 @@ pub(crate) use handle::{Command, Inbox};
 pub(crate) use mailbox::Mailbox;
 pub(crate) use member::Member;
 pub use outcome::Request;
-pub(crate) use outcome::{Permit, Reply, channel};
+pub(crate) use outcome::{Permit, Reply};
 pub(crate) use work::Work;
 pub use work::{StateMachine, View};

@@ -197,6 +197,17 @@ fn a_follower_that_asks_for_a_snapshot_of_an_uncommitted_entry_stops_no_commit()
 }
 
 #[test]
+fn a_bare_voter_that_has_campaigned_its_term_up_is_not_shut_out() {
+    let mut world = World::founded(Setup::default());
+    world.crash(3, true);
+    let mut campaign = raft::eraftpb::Message { from: 3, to: 1, term: 50, ..Default::default() };
+    campaign.set_msg_type(MessageType::MsgRequestVote);
+    world.node(1).step(campaign).unwrap();
+    world.write(1, 1);
+    assert!(world.status(1).term > 50);
+}
+
+#[test]
 fn a_view_that_fails_or_panics_is_reported_and_tried_again() {
     let spoilers: [fn() -> io::Result<()>; 2] =
         [|| Err(io::Error::other("spoiled")), || panic!("spoiled")];

@@ -192,6 +192,15 @@ fn a_flood_is_refused_and_holds_bounded_memory() {
 }
 
 #[test]
+fn a_flood_of_other_requests_is_refused_too_and_keeps_no_proposal_out() {
+    let mut world = World::founded(Setup::default());
+    let handle = world.handle(4);
+    let refused = (0..1 << 20).find_map(|_| handle.transfer_leader(1).try_take());
+    assert_eq!(refusal(refused.unwrap()).0, Refusal::Busy);
+    assert!(world.propose(4, 0).try_take().is_none());
+}
+
+#[test]
 fn requests_end_when_their_node_is_dropped() {
     let mut world = World::founded(Setup::default());
     world.network.split(&[1]);
