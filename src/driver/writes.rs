@@ -347,7 +347,13 @@ impl Driver {
             RawNode::new(&self.config, self.failed_read.guard(&self.storage), &self.base_logger)?;
         let Writes { newest, left, shortage, .. } = self.writes;
         self.writes = Writes { newest, left, shortage, ..Writes::new(&raw) };
+        let led_in = self.is_leader().then(|| self.term());
         self.raw = raw;
+        // A lone voter leads before its term is stored. If it led in that term again, other entries
+        // would have the indexes and the term by which its proposals are known.
+        if let Some(term) = led_in.filter(|&term| term > self.term()) {
+            self.raw.raft.become_follower(term, raft::INVALID_ID);
+        }
         Ok(())
     }
 }

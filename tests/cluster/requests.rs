@@ -212,3 +212,19 @@ fn requests_end_when_their_node_is_dropped() {
     assert_eq!(refusal(unseen.wait()).0, Refusal::Stopped);
     assert_eq!(refusal(handle.read(|_| ()).wait()).0, Refusal::Stopped);
 }
+
+#[test]
+fn a_lone_voter_that_could_not_store_its_term_gives_no_proposal_the_result_of_another() {
+    let mut world = World::founded(Setup { servers: 1, founders: 1, ..Setup::default() });
+    world.write(1, 1);
+    world.crash(1, true);
+    world.start(1);
+    world.server(1).disk.set_capacity(Some(0));
+    let first = world.propose(1, 1 << 20);
+    world.rounds(ELECTION_TICKS);
+    let second = world.propose(1, 0);
+    world.server(1).disk.set_capacity(None);
+    let replaced = [first, second].map(|request| world.outcome(request).unwrap());
+    let history = world.histories[&0].lock();
+    assert_eq!(replaced.map(Some), [2, 3].map(|value| history.replaced.get(&value).copied()));
+}
