@@ -31,8 +31,6 @@ pub struct Changes {
     staged: Option<Box<Staged>>,
     /// It has been staged since it was last looked at.
     is_new: bool,
-    /// How the last staged change has ended, until somebody takes that.
-    outcome: Option<Answer>,
     /// Nodes that were removed may stop once this entry is committed. A quorum then has the removal
     /// on disk as committed, and will not need their votes after a crash.
     settles_at: u64,
@@ -163,10 +161,6 @@ impl Driver {
         self.changes.is_new = true;
         self.problems.clear(ProblemKind::ChangeAbandoned, None);
         Ok(())
-    }
-
-    pub(crate) fn take_change_outcome(&mut self) -> Option<Answer> {
-        self.changes.outcome.take()
     }
 
     pub(super) fn is_changing(&self) -> bool {
@@ -302,8 +296,11 @@ impl Driver {
 
     fn give_up_change(&mut self, refusal: Refusal) {
         let Some(staged) = self.changes.staged.take() else { return };
-        self.changes.outcome =
-            Some(if staged.has_appended { Answer::Unknown } else { Answer::Refused(refusal) });
+        self.answer_change(if staged.has_appended {
+            Answer::Unknown
+        } else {
+            Answer::Refused(refusal)
+        });
         if refusal == Refusal::NoQuorum {
             let detail = "a new voter has not caught up, or too few voters are answering";
             self.raise(ProblemKind::ChangeAbandoned, None, detail.into());
@@ -325,7 +322,7 @@ impl Driver {
             staged.index.is_some_and(|it| it <= index) && !made.auto_leave
         };
         if self.changes.staged.take_if(is_done).is_some() {
-            self.changes.outcome = Some(Answer::Done(index));
+            self.answer_change(Answer::Done(index));
         }
         self.step_down_unless_voter();
         if self.is_leader() {

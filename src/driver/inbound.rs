@@ -8,20 +8,10 @@ use crate::format::notice::Notice;
 use crate::format::stamp::Stamp;
 use crate::screen;
 
-/// A message that has passed every check, and that the driver has not dealt with itself.
-#[derive(Debug)]
-pub enum Admitted {
-    Proposal(Box<Message>),
-    Notice(u64, Notice),
-}
-
 impl Driver {
     /// Takes a message from another node. [`Error::BadMessage`] concerns that message alone.
     pub fn step(&mut self, message: Message) -> Result<()> {
-        if let Some(Admitted::Proposal(proposal)) = self.admit(message)? {
-            self.take_proposal(*proposal);
-        }
-        Ok(())
+        self.admit(message).map(drop)
     }
 
     /// Tells a leader that the transport could not reach a node, so that it sends less there.
@@ -31,7 +21,8 @@ impl Driver {
         }
     }
 
-    pub(crate) fn admit(&mut self, message: Message) -> Result<Option<Admitted>> {
+    /// Returns a notice that has passed every check and is not for the driver, with its sender.
+    pub(crate) fn admit(&mut self, message: Message) -> Result<Option<(u64, Notice)>> {
         self.check()?;
         screen::check(&self.raw, &message)?;
         let from = message.from;
@@ -44,9 +35,9 @@ impl Driver {
             }
             Some(Notice::Removed { index }) => self.hear_removal(index),
             _ if !is_from_member => {}
-            Some(notice) => return Ok(Some(Admitted::Notice(from, notice))),
+            Some(notice) => return Ok(Some((from, notice))),
             None if message.get_msg_type() == MessageType::MsgPropose => {
-                return Ok(Some(Admitted::Proposal(message.into())));
+                self.hear_proposal(message)
             }
             None => {
                 if !self.transfers.take_packet(&mut self.raw, &message) {
@@ -137,7 +128,7 @@ impl Driver {
     }
 
     /// Appends what a bare `RawNode` has forwarded, as far as there is room. It expects no answer.
-    pub(crate) fn take_proposal(&mut self, mut message: Message) {
+    pub(super) fn take_proposal(&mut self, mut message: Message) {
         for entry in message.take_entries() {
             if entry.get_entry_type() != EntryType::EntryNormal {
                 _ = Proposal::in_entry(&entry).map(|proposal| self.stage(proposal));

@@ -16,6 +16,7 @@ mod peers;
 mod problems;
 mod reads;
 mod retention;
+mod served;
 mod status;
 mod writes;
 
@@ -34,7 +35,6 @@ pub use self::committed::MembershipChange;
 use self::compactor::Compactor;
 use self::events::Announced;
 pub use self::events::Event;
-pub(crate) use self::inbound::Admitted;
 use self::leadership::Wish;
 pub use self::options::NodeOptions;
 pub(crate) use self::options::{Job, Spawn};
@@ -42,6 +42,8 @@ use self::peers::Peers;
 use self::problems::Problems;
 pub use self::problems::{Problem, ProblemKind};
 use self::reads::Reads;
+pub(crate) use self::served::forward;
+use self::served::{Served, without_ids};
 pub use self::status::{FollowerStatus, Standing, Status};
 use self::writes::Writes;
 pub(crate) use self::writes::check_proposal;
@@ -105,6 +107,7 @@ pub struct Driver {
     committed: Committed,
     reads: Reads,
     changes: Changes,
+    served: Served,
     wish: Option<Wish>,
     compactor: Compactor,
     transfers: Transfers,
@@ -195,6 +198,7 @@ impl Driver {
             admission,
             peers: Peers::default(),
             changes: Changes::default(),
+            served: Served::default(),
             wish: None,
             transfers: Transfers::new(),
             problems: Problems::default(),
@@ -223,14 +227,14 @@ impl Driver {
     /// Does all that is due, waiting for the disk, until there is a task for the application or
     /// nothing is left. `send` is given the messages for other nodes.
     pub fn drive(&mut self, mut send: impl FnMut(Message)) -> Result<Option<Task>> {
-        self.run(Pace::Block, &mut send)
+        Ok(self.run(Pace::Block, &mut send)?.map(without_ids))
     }
 
     /// The same without waiting for the log to be flushed, or to be read for a follower. `waker` is
     /// woken when there is more to do. It still waits while it moves a snapshot, reads old entries
     /// to apply them, or finds that other groups have filled the store's queue.
     pub fn poll(&mut self, waker: &Waker, mut send: impl FnMut(Message)) -> Result<Option<Task>> {
-        self.run(Pace::Wake(waker), &mut send)
+        Ok(self.run(Pace::Wake(waker), &mut send)?.map(without_ids))
     }
 
     pub(crate) fn run(

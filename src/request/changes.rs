@@ -1,8 +1,7 @@
 //! Following requests to change the membership or the leader to their outcomes.
 
 use super::Reply;
-use super::served::{Served, forward};
-use crate::driver::{Driver, Proposal};
+use crate::driver::{Driver, Proposal, forward};
 use crate::error::{Error, Refusal};
 use crate::format::notice::{Answer, RequestId};
 
@@ -67,21 +66,20 @@ impl Changes {
         self.handovers.push(Handover { to, reply, asked: None, deadline });
     }
 
-    pub fn pursue(&mut self, driver: &mut Driver, served: &mut Served) {
-        served.collect(driver);
+    pub fn pursue(&mut self, driver: &mut Driver) {
         if self.is_empty() {
             return;
         }
         let waits = |change: &Change| change.stage == Stage::Waiting;
         match driver.leader() {
             Some(leader) if driver.is_leader() || driver.has_driver(leader) => {
-                self.send(driver, served, waits);
+                self.send(driver, waits);
             }
             // A leader without a driver would never say what became of it.
             Some(_) => self.end(waits, |_| Some(Err(driver.refuse(Refusal::NotLeader)))),
             None => {}
         }
-        served
+        driver
             .take_own_answers()
             .into_iter()
             .for_each(|(id, answer)| self.hear(driver, id, answer));
@@ -91,7 +89,7 @@ impl Changes {
         self.pursue_handovers(driver);
     }
 
-    fn send(&mut self, driver: &mut Driver, served: &mut Served, is_due: impl Fn(&Change) -> bool) {
+    fn send(&mut self, driver: &mut Driver, is_due: impl Fn(&Change) -> bool) {
         let floor = self.changes.first().map_or(0, |change| change.number);
         for change in self.changes.iter_mut().filter(|change| is_due(change)) {
             change.reply.set_may_take_effect(true);
@@ -100,7 +98,7 @@ impl Changes {
                 .proposal
                 .to_entry(RequestId { session: self.session, number: change.number });
             match driver.is_leader() {
-                true => served.serve(driver, driver.id(), floor, entry),
+                true => driver.serve(driver.id(), floor, entry),
                 false => forward(driver, floor, [entry].into_iter()),
             }
         }
@@ -160,7 +158,7 @@ impl Changes {
         }
     }
 
-    pub fn tick(&mut self, driver: &mut Driver, served: &mut Served) {
+    pub fn tick(&mut self, driver: &mut Driver) {
         let (now, sent) = (driver.now(), Stage::Sent(driver.term()));
         if driver.leader().is_some() {
             // Once the leader is gone, its answer has this long to arrive.
@@ -170,7 +168,7 @@ impl Changes {
                 .filter(|it| it.stage == sent)
                 .for_each(|it| it.deadline = deadline);
             if !driver.is_leader() && now.is_multiple_of(2 * driver.heartbeat_ticks()) {
-                self.send(driver, served, |change| change.stage == sent);
+                self.send(driver, |change| change.stage == sent);
             }
         }
         self.end(

@@ -7,9 +7,8 @@ use raft::eraftpb::Message;
 use super::changes::Changes;
 use super::handle::Query;
 use super::proposals::Proposals;
-use super::served::Served;
 use super::{Command, Reply, Work};
-use crate::driver::{Admitted, Driver, Pace, Standing, Task};
+use crate::driver::{Driver, Pace, Standing, Task};
 use crate::error::{Error, Refusal, Result};
 use crate::format::notice::Notice;
 
@@ -23,7 +22,6 @@ pub struct Member<M, O> {
     /// Each with its number and its deadline.
     reads: VecDeque<(u64, u64, Query<M>)>,
     changes: Changes,
-    served: Served,
     stopping: Option<Box<Stopping>>,
     /// What has stopped the driver in a call that could not report it.
     unreported: Option<Box<Error>>,
@@ -44,7 +42,6 @@ impl<M, O> Member<M, O> {
             proposals,
             reads: VecDeque::new(),
             changes,
-            served: Served::default(),
             stopping: None,
             unreported: None,
         }
@@ -92,20 +89,18 @@ impl<M, O> Member<M, O> {
     /// Returns a notice that is for a host, with its sender.
     pub fn step(&mut self, message: Message) -> Result<Option<(u64, Notice)>> {
         match self.driver.admit(message)? {
-            None => {}
-            Some(Admitted::Proposal(message)) => self.served.hear(&mut self.driver, *message),
-            Some(Admitted::Notice(_, Notice::Answer { request, answer })) => {
+            Some((_, Notice::Answer { request, answer })) => {
                 self.changes.hear(&self.driver, request, answer);
+                Ok(None)
             }
-            Some(Admitted::Notice(from, notice)) => return Ok(Some((from, notice))),
+            other => Ok(other),
         }
-        Ok(None)
     }
 
     pub fn tick(&mut self) -> Result<()> {
         self.driver.tick()?;
         self.proposals.tick(&mut self.driver);
-        self.changes.tick(&mut self.driver, &mut self.served);
+        self.changes.tick(&mut self.driver);
         let overdue = self.reads.partition_point(|(_, deadline, _)| *deadline <= self.driver.now());
         let reason =
             if self.driver.has_unconfirmed_reads() { Refusal::NoLeader } else { Refusal::Busy };
@@ -138,7 +133,7 @@ impl<M, O> Member<M, O> {
             self.proposals.refuse_waiting(|| self.driver.refuse(Refusal::Stopped));
         }
         self.proposals.pursue(&mut self.driver);
-        self.changes.pursue(&mut self.driver, &mut self.served);
+        self.changes.pursue(&mut self.driver);
         if let Some(stopping) =
             self.stopping.as_mut().filter(|it| it.handed_over != Some(self.driver.term()))
             && let Some(successor) = self.driver.successor().filter(|_| self.driver.is_leader())

@@ -9,7 +9,6 @@ mod mailbox;
 mod member;
 mod outcome;
 mod proposals;
-mod served;
 mod work;
 
 pub use handle::Handle;

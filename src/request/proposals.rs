@@ -9,8 +9,7 @@ use std::collections::{BTreeMap, VecDeque};
 use raft::eraftpb::Entry;
 
 use super::Reply;
-use super::served::forward;
-use crate::driver::Driver;
+use crate::driver::{Driver, forward};
 use crate::error::{Error, Refusal};
 use crate::format::annex::Annex;
 use crate::format::notice::RequestId;

@@ -7,6 +7,7 @@ mod sim;
 mod chaos;
 mod hostile;
 mod hosts;
+mod mixed;
 mod processes;
 mod progress;
 mod requests;

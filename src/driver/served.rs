@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use raft::eraftpb::{Entry, EntryType, Message, MessageType};
 
-use crate::driver::{Driver, Proposal};
+use super::{Driver, Proposal, Task};
 use crate::format::annex::Annex;
 use crate::format::notice::{Answer, Notice, RequestId};
 
@@ -35,7 +35,7 @@ pub fn forward(driver: &mut Driver, floor: u64, entries: impl Iterator<Item = En
     }
 }
 
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub struct Served {
     term: u64,
     sessions: BTreeMap<u64, Session>,
@@ -45,86 +45,94 @@ pub struct Served {
     own_answers: Vec<(RequestId, Answer)>,
 }
 
-#[derive(Default)]
+#[derive(Debug, Default)]
 struct Session {
     floor: u64,
     /// By number. Only membership changes are answered: a proposal's answer is its entry.
     served: BTreeMap<u64, Option<Answer>>,
 }
 
-impl Served {
-    pub fn hear(&mut self, driver: &mut Driver, mut message: Message) {
+impl Driver {
+    pub(super) fn hear_proposal(&mut self, mut message: Message) {
         if message.log_term == 0 {
-            return driver.take_proposal(message);
+            return self.take_proposal(message);
         }
-        if !driver.is_leader() || message.log_term != driver.term() {
+        if !self.is_leader() || message.log_term != self.term() {
             return;
         }
         for entry in message.take_entries() {
-            self.serve(driver, message.from, message.index, entry);
+            self.serve(message.from, message.index, entry);
         }
     }
 
     /// What finds no room is not remembered, and so is served when it comes again.
-    pub fn serve(&mut self, driver: &mut Driver, from: u64, floor: u64, entry: Entry) {
-        self.collect(driver);
-        if std::mem::replace(&mut self.term, driver.term()) != self.term {
-            self.sessions.clear();
+    pub(crate) fn serve(&mut self, from: u64, floor: u64, entry: Entry) {
+        let (term, has_room) = (self.term(), self.can_append(&entry).is_ok());
+        let sessions = &mut self.served.sessions;
+        if std::mem::replace(&mut self.served.term, term) != term {
+            sessions.clear();
         }
         let Some(id) = Annex::of(&entry.context).request else { return };
-        if self.sessions.len() >= MOST_SESSIONS && !self.sessions.contains_key(&id.session) {
+        if sessions.len() >= MOST_SESSIONS && !sessions.contains_key(&id.session) {
             return;
         }
-        let session = self.sessions.entry(id.session).or_default();
+        let session = sessions.entry(id.session).or_default();
         if floor > session.floor {
             (session.floor, session.served) = (floor, session.served.split_off(&floor));
         }
         match session.served.get(&id.number) {
-            Some(&Some(answer)) => self.answer(driver, from, id, answer),
+            Some(&Some(answer)) => self.answer(from, id, answer),
             Some(None) => {}
             None if id.number < session.floor || session.served.len() >= MOST_UNFINISHED => {}
             None if entry.get_entry_type() == EntryType::EntryNormal => {
-                if driver.can_append(&entry).is_ok() {
+                if has_room {
                     session.served.insert(id.number, None);
-                    driver.append(entry);
+                    self.append(entry);
                 }
             }
             None => {
                 let Some(proposal) = Proposal::in_entry(&entry) else { return };
                 session.served.insert(id.number, None);
-                let staged = driver.stage(proposal);
-                // It may have taken the place of another.
-                self.collect(driver);
-                match staged {
-                    Ok(()) => self.changing = Some((from, id)),
-                    Err(refusal) => self.answer(driver, from, id, Answer::Refused(refusal)),
+                match self.stage(proposal) {
+                    Ok(()) => self.served.changing = Some((from, id)),
+                    Err(refusal) => self.answer(from, id, Answer::Refused(refusal)),
                 }
             }
         }
     }
 
-    /// Passes on how the membership change has ended, if it has.
-    pub fn collect(&mut self, driver: &mut Driver) {
-        if let Some(answer) = driver.take_change_outcome()
-            && let Some((from, id)) = self.changing.take()
-        {
-            self.answer(driver, from, id, answer);
+    /// Passes on how the membership change has ended, if a request was behind it.
+    pub(super) fn answer_change(&mut self, answer: Answer) {
+        if let Some((from, id)) = self.served.changing.take() {
+            self.answer(from, id, answer);
         }
     }
 
-    fn answer(&mut self, driver: &mut Driver, to: u64, request: RequestId, answer: Answer) {
-        let session = self.sessions.get_mut(&request.session);
+    fn answer(&mut self, to: u64, request: RequestId, answer: Answer) {
+        let session = self.served.sessions.get_mut(&request.session);
         session
             .and_then(|it| it.served.get_mut(&request.number))
             .into_iter()
             .for_each(|it| *it = Some(answer));
-        match to == driver.id() {
-            true => self.own_answers.push((request, answer)),
-            false => driver.tell(to, &Notice::Answer { request, answer }),
+        match to == self.id() {
+            true => self.served.own_answers.push((request, answer)),
+            false => self.tell(to, &Notice::Answer { request, answer }),
         }
     }
 
-    pub fn take_own_answers(&mut self) -> Vec<(RequestId, Answer)> {
-        std::mem::take(&mut self.own_answers)
+    pub(crate) fn take_own_answers(&mut self) -> Vec<(RequestId, Answer)> {
+        std::mem::take(&mut self.served.own_answers)
     }
+}
+
+/// An application's own loop must see the same entries as the state machines of other nodes.
+pub fn without_ids(mut task: Task) -> Task {
+    if let Task::Apply(entries) = &mut task {
+        for entry in entries {
+            if let Annex { request: Some(_), context, .. } = Annex::of(&entry.context) {
+                entry.context = context.to_vec().into();
+            }
+        }
+    }
+    task
 }
