@@ -129,7 +129,8 @@ impl Sender {
         (self.settled, self.checked, self.active_at) = (self.offers, 0, self.now);
         self.takes_pieces = detail.is_some();
         if !(self.verified..=self.body.offset()).contains(&verified) {
-            self.parts.clear();
+            // No piece may outlive the part that it is cut from.
+            (self.parts, self.flying, self.lost) = Default::default();
             self.verified = verified;
             if let Err(error) = self.body.resume_at(verified) {
                 self.outcome = Some(Err(Setback::Failed(error.to_string())));
@@ -158,7 +159,7 @@ impl Sender {
             let flight = self.flying.remove(at).expect("just found");
             self.note_arrival(&flight);
         }
-        self.note_position(verified, detail.map_or(verified, |it| it.0.min(self.next)));
+        self.note_position(verified, detail.map_or(verified, |it| it.0.clamp(verified, self.next)));
         let lost = self.flying.iter().take_while(|it| it.overtaken >= OVERTAKEN).count();
         self.lost.extend(self.flying.drain(..lost).map(|flight| flight.range));
     }

@@ -186,3 +186,30 @@ fn a_transfer_survives_loss_repeats_garbling_and_reordering() {
         assert_eq!((world.probe(4).restores, world.probe(1).freezes), (1, 1));
     }
 }
+
+#[test]
+fn answers_with_wrong_offsets_do_not_stop_the_sender() {
+    for seed in 0..24 {
+        let options = Options::new().snapshot_chunk_bytes(if seed < 12 { 5000 } else { 100_000 });
+        let mut world = World::founded(Setup { seed, options, ballast: MIB, ..Setup::default() });
+        let link = Link { loss: 0.2, bytes_per_tick: 100_000, ..Link::default() };
+        world.network.links.insert(4, link);
+        let mut rng = fastrand::Rng::with_seed(seed);
+        world.network.filter = Some(Box::new(move |message| {
+            let Some(fields @ [4 | 5, ..]) = message.context.strip_prefix(b"raft-disk/1") else {
+                return true;
+            };
+            // They are the kind, the snapshot, the verified end, the received end and the piece.
+            let mut fields = Vec::from_iter(fields.split_inclusive(|byte| *byte < 0x80));
+            let forged = [&[0][..], fields[2], fields[3]];
+            (2..=3).for_each(|at| fields[at] = forged[rng.usize(..3)]);
+            message.context = [b"raft-disk/1", &fields.concat()[..]].concat().into();
+            true
+        }));
+        world.write(1, 1);
+        world.ask(1, |node| node.add_learner(4, "")).unwrap();
+        world.rounds(10 * ELECTION_TICKS);
+        world.network.filter = None;
+        world.catch_up(4);
+    }
+}
