@@ -11,12 +11,14 @@ use super::links::{Links, Turn};
 use super::sleep::{Sleep, is_alarm};
 use super::workers::{Desk, Workers};
 use crate::driver::{Driver, Pace};
-use crate::request::{Command, Mailbox, Member, Reply, StateMachine};
+use crate::request::{Command, Mailbox, Member, Reply, StateMachine, Work};
 
 pub struct Group<M, O> {
     member: Member<M, O>,
     desk: Arc<Desk<M, O>>,
     sleep: Sleep,
+    /// It has been ticked since it last worked.
+    is_ticked: bool,
     bell: Arc<Bell>,
     waker: Waker,
 }
@@ -51,7 +53,14 @@ impl<M, O> Group<M, O> {
             Arc::new(Bell { group: driver.storage().group.id(), is_rung: false.into(), due });
         let waker = Waker::from(bell.clone());
         let desk = Desk::new(machine, durable_index, waker.clone());
-        Group { member: Member::new(driver), desk, sleep: Sleep::default(), bell, waker }
+        Group {
+            member: Member::new(driver),
+            desk,
+            sleep: Sleep::default(),
+            is_ticked: false,
+            bell,
+            waker,
+        }
     }
 
     pub fn driver(&self) -> &Driver {
@@ -95,6 +104,7 @@ impl<M, O> Group<M, O> {
 
     pub fn tick(&mut self, links: &Links) {
         _ = self.member.tick();
+        self.is_ticked = true;
         let is_idle = self.is_idle();
         self.sleep.tick(self.member.driver_mut(), is_idle, links);
     }
@@ -143,6 +153,10 @@ impl<M: StateMachine<O> + Send + 'static, O: Send + 'static> Group<M, O> {
                 Ok(Some(work)) => workers.give(&self.desk, work),
                 Ok(None) | Err(_) => break,
             }
+        }
+        // A machine says how far it is durable after each turn, and may flush long after its last.
+        if std::mem::take(&mut self.is_ticked) && self.desk.rests_before(self.driver().applied()) {
+            workers.give(&self.desk, Work::Read(Vec::new()));
         }
         let is_idle = self.is_idle();
         self.sleep.review(self.member.driver_mut(), is_idle);

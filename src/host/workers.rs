@@ -81,6 +81,12 @@ impl<M, O> Desk<M, O> {
         state.failure.take().map_or(Ok(state.durable_index), Err)
     }
 
+    /// Whether its machine has no work, and was last durable short of `index`.
+    pub fn rests_before(&self, index: u64) -> bool {
+        let state = self.state.lock();
+        !state.is_scheduled && state.durable_index.is_some_and(|durable| durable < index)
+    }
+
     /// Whether all its work is done. If not, the group is woken once it is.
     pub fn is_clear(&self) -> bool {
         let mut state = self.state.lock();

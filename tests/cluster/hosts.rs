@@ -224,3 +224,16 @@ fn a_bundle_that_is_cut_short_or_for_another_host_is_refused() {
     assert!(matches!(world.host(1).step(bundle), Err(Error::BadMessage { from: 1, .. })));
     drop(write);
 }
+
+#[test]
+fn a_durable_machine_that_flushes_after_its_last_entry_is_compacted() {
+    let mut world = World::founded(Setup { hosts: true, durable: true, ..Setup::default() });
+    world.flushes = false;
+    world.write(1, 20);
+    fall_asleep(&mut world);
+    world.flush(1);
+    world.handle(1).compact();
+    world.run_until("its log is gone", ELECTION_TICKS, |world| {
+        world.first_index(1) > world.status(1).applied
+    });
+}
