@@ -141,11 +141,13 @@ impl<M: StateMachine<O> + Send + 'static, O: Send + 'static> Group<M, O> {
             driver.set_durable_index(index);
         }
         loop {
+            // It closes once its desk is clear, which a steady stream of entries would prevent.
+            let is_closing = self.member.is_due_to_close();
             let driver = self.member.driver_mut();
             let has_backlog =
                 driver.applied() < driver.raw().raft.raft_log.last_index() || driver.must_restore();
-            driver
-                .hold_entries(has_backlog && !workers.has_room(&self.desk, driver.must_restore()));
+            let lacks_room = has_backlog && !workers.has_room(&self.desk, driver.must_restore());
+            driver.hold_entries(is_closing || lacks_room);
             match self
                 .member
                 .next(Pace::Gather(&self.waker), &mut |message| links.push(id, message))

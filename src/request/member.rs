@@ -184,17 +184,23 @@ impl<M, O> Member<M, O> {
         self.stopping.is_some()
     }
 
-    /// Those who wait for the shutdown, once it is time to close. A successor may need this replica's
-    /// vote, so it stays until that one leads.
-    pub fn take_stopped(&mut self) -> Option<Vec<Reply<()>>> {
-        let (stopping, driver) = (self.stopping.as_deref()?, &self.driver);
+    /// Whether it is time to close. A successor may need this replica's vote, so it stays until that
+    /// one leads.
+    pub fn is_due_to_close(&self) -> bool {
+        let (Some(stopping), driver) = (self.stopping.as_deref(), &self.driver) else {
+            return false;
+        };
         let is_relieved = stopping.handed_over.is_none()
             || driver.leader().is_some_and(|leader| leader != driver.id());
         let is_over = driver.has_failed()
             || driver.now() >= stopping.deadline
             || driver.standing() == Standing::Removed;
-        let is_due = is_over || is_relieved && !self.has_requests();
-        is_due.then(|| {
+        is_over || is_relieved && !self.has_requests()
+    }
+
+    /// Those who wait for the shutdown, once it is time to close.
+    pub fn take_stopped(&mut self) -> Option<Vec<Reply<()>>> {
+        self.is_due_to_close().then(|| {
             self.give_up();
             self.stopping.as_mut().map_or_else(Vec::new, |it| std::mem::take(&mut it.replies))
         })

@@ -237,3 +237,17 @@ fn a_durable_machine_that_flushes_after_its_last_entry_is_compacted() {
         world.first_index(1) > world.status(1).applied
     });
 }
+
+#[test]
+fn a_shutdown_does_not_wait_for_a_machine_to_catch_up_with_the_log() {
+    let mut world = hosts(1);
+    world.lead(1);
+    world.server(3).holds_jobs = true;
+    (0..20).for_each(|_| world.write_sized(1, 1, 1 << 20));
+    let stop = world.host(3).handle().shutdown();
+    world.rounds(3 * ELECTION_TICKS);
+    world.server(3).holds_jobs = false;
+    world.outcome(stop).unwrap();
+    // Under a leader that writes faster than it applies, it would never get to the end.
+    assert!(world.probe(3).state.commands < 10);
+}
