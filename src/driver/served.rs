@@ -82,6 +82,9 @@ impl Driver {
         }
         match session.served.get(&id.number) {
             Some(&Some(answer)) => self.answer(from, id, answer),
+            Some(None) if self.served.changing == Some((from, id)) => {
+                self.tell(from, &Notice::Answer { request: id, answer: Answer::Pending });
+            }
             Some(None) => {}
             None if id.number < session.floor || session.served.len() >= MOST_UNFINISHED => {}
             None if entry.get_entry_type() == EntryType::EntryNormal => {

@@ -44,6 +44,8 @@ pub enum Answer {
     Refused(Refusal),
     /// It was given up after it may have had an effect.
     Unknown,
+    /// The leader is still working on it.
+    Pending,
 }
 
 pub fn carrier(to: u64, context: Vec<u8>) -> Message {
@@ -66,6 +68,7 @@ impl Notice {
                     Answer::Done(index) => (3, index),
                     Answer::Refused(refusal) => (4, refusal as u64),
                     Answer::Unknown => (5, 0),
+                    Answer::Pending => (5, 1),
                 };
                 put_varints(&mut out, [tag, session, number, value]);
             }
@@ -97,6 +100,7 @@ impl Notice {
                 let answer = match (tag, fields.index()?) {
                     (3, index) => Answer::Done(index),
                     (4, code) => Answer::Refused(*Refusal::ALL.get(code as usize).ok_or(UNKNOWN)?),
+                    (5, 1) => Answer::Pending,
                     _ => Answer::Unknown,
                 };
                 Notice::Answer { request, answer }

@@ -7,6 +7,9 @@ use crate::format::notice::{Answer, RequestId};
 
 /// A handover is asked for again each election timeout, this often.
 const HANDOVER_TRIES: u64 = 4;
+/// A forwarded change is given up after this many election timeouts without a word of it. A leader
+/// can be heard by a follower that it does not hear.
+const SILENT_TIMEOUTS: u64 = 10;
 
 #[derive(Default)]
 pub struct Changes {
@@ -21,6 +24,8 @@ struct Change {
     proposal: Proposal,
     reply: Reply<()>,
     stage: Stage,
+    /// The tick at which it was first sent, or at which the leader last said that it has it.
+    heard_at: u64,
     deadline: u64,
 }
 
@@ -57,6 +62,7 @@ impl Changes {
             proposal,
             reply,
             stage: Stage::Waiting,
+            heard_at: 0,
             deadline,
         });
     }
@@ -93,7 +99,9 @@ impl Changes {
         let floor = self.changes.first().map_or(0, |change| change.number);
         for change in self.changes.iter_mut().filter(|change| is_due(change)) {
             change.reply.set_may_take_effect(true);
-            change.stage = Stage::Sent(driver.term());
+            if std::mem::replace(&mut change.stage, Stage::Sent(driver.term())) == Stage::Waiting {
+                change.heard_at = driver.now();
+            }
             let entry = change
                 .proposal
                 .to_entry(RequestId { session: self.session, number: change.number });
@@ -131,6 +139,7 @@ impl Changes {
             }
             Answer::Refused(reason) => self.end(is_meant, |_| Some(Err(driver.refuse(reason)))),
             Answer::Unknown => self.end(is_meant, |_| None),
+            Answer::Pending => change.heard_at = driver.now(),
         }
     }
 
@@ -163,9 +172,10 @@ impl Changes {
         if driver.leader().is_some() {
             // Once the leader is gone, its answer has this long to arrive.
             let deadline = now + driver.election_ticks();
+            let long_ago = now.saturating_sub(SILENT_TIMEOUTS * driver.election_ticks());
             self.changes
                 .iter_mut()
-                .filter(|it| it.stage == sent)
+                .filter(|it| it.stage == sent && (driver.is_leader() || it.heard_at >= long_ago))
                 .for_each(|it| it.deadline = deadline);
             if !driver.is_leader() && now.is_multiple_of(2 * driver.heartbeat_ticks()) {
                 self.send(driver, |change| change.stage == sent);

@@ -228,3 +228,13 @@ fn a_lone_voter_that_could_not_store_its_term_gives_no_proposal_the_result_of_an
     let history = world.histories[&0].lock();
     assert_eq!(replaced.map(Some), [2, 3].map(|value| history.replaced.get(&value).copied()));
 }
+
+#[test]
+fn a_forwarded_change_lasts_only_as_long_as_the_leader_says_that_it_has_it() {
+    let mut world = World::founded(Setup { ballast: 1 << 20, ..Setup::default() });
+    world.network.links.insert(4, Link { bytes_per_tick: 5000, ..Link::default() });
+    world.ask(2, |node| node.add_voter(4, "")).unwrap();
+
+    world.network.cuts.insert((2, 1));
+    assert!(matches!(world.ask(2, |node| node.add_learner(5, "")), Err(Error::OutcomeUnknown)));
+}
