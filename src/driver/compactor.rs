@@ -31,6 +31,8 @@ pub struct Compactor {
     /// What has been applied since the last plan.
     unreviewed: (u64, u64),
     is_review_due: bool,
+    /// The last plan has called for a snapshot, which may have to wait for those of other groups.
+    is_snapshot_due: bool,
     claimed: u64,
     local: Option<Watch>,
     streams: Vec<Watch>,
@@ -55,7 +57,7 @@ impl Compactor {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.local.is_none() && self.streams.is_empty()
+        !self.is_snapshot_due && self.local.is_none() && self.streams.is_empty()
     }
 }
 
@@ -131,7 +133,8 @@ impl Driver {
                 ticket => self.storage.engine().leave(ticket?),
             }
         }
-        Ok(plan.takes_checkpoint && self.compactor.durable.is_none())
+        self.compactor.is_snapshot_due = plan.takes_checkpoint && self.compactor.durable.is_none();
+        Ok(self.compactor.is_snapshot_due)
     }
 
     fn facts(&self) -> Facts {

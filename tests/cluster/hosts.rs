@@ -251,3 +251,28 @@ fn a_shutdown_does_not_wait_for_a_machine_to_catch_up_with_the_log() {
     // Under a leader that writes faster than it applies, it would never get to the end.
     assert!(world.probe(3).state.commands < 10);
 }
+
+#[test]
+fn a_group_that_waits_its_turn_for_a_snapshot_does_not_fall_asleep() {
+    let mut world = World::new(Setup {
+        hosts: true,
+        groups: 20,
+        servers: 1,
+        founders: 1,
+        ballast: 5000,
+        ..Setup::default()
+    });
+    world.start(1);
+    for _ in 0..2 {
+        write_all(&mut world, 1);
+        world.server(1).holds_jobs = true;
+        world.groups().for_each(|group| world.host(1).group(group).compact());
+        world.rounds(ELECTION_TICKS);
+        world.server(1).holds_jobs = false;
+        world.rounds(ELECTION_TICKS);
+        assert_eq!(
+            (world.host(1).store().stats().live_bytes, world.host(1).groups_awake()),
+            (0, 0)
+        );
+    }
+}
