@@ -1,5 +1,6 @@
 //! Making requests from any thread.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -149,13 +150,16 @@ impl<M, O> Handle<M, O> {
     }
 
     /// Runs `query` on this replica's state machine, once that has every write which was done before
-    /// this call. The read is linearizable, and writes nothing. A panic in `query` is one in the
-    /// state machine, and ends the replica.
+    /// this call. The read is linearizable, and writes nothing. If `query` panics, the outcome is
+    /// [`Error::Panicked`], and the replica goes on.
     pub fn read<T: Send + 'static>(
         &self,
         query: impl FnOnce(&M) -> T + Send + 'static,
     ) -> Request<T> {
-        let answer = |reply: Reply<T>| move |machine: Result<&M>| reply.send(machine.map(query));
+        let run = |machine: &M| {
+            catch_unwind(AssertUnwindSafe(|| query(machine))).map_err(|it| Error::panicked(&*it))
+        };
+        let answer = |reply: Reply<T>| move |machine: Result<&M>| reply.send(machine.and_then(run));
         self.request(0, |reply| Command::Read(Box::new(answer(reply))))
     }
 

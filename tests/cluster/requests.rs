@@ -238,3 +238,13 @@ fn a_forwarded_change_lasts_only_as_long_as_the_leader_says_that_it_has_it() {
     world.network.cuts.insert((2, 1));
     assert!(matches!(world.ask(2, |node| node.add_learner(5, "")), Err(Error::OutcomeUnknown)));
 }
+
+#[test]
+fn a_query_that_panics_fails_only_its_own_request() {
+    for hosts in [false, true] {
+        let mut world = World::founded(Setup { hosts, ..Setup::default() });
+        let read = world.ask(1, |node| node.read(|_| -> u64 { panic!("no such key") }));
+        assert!(matches!(read, Err(Error::Panicked { .. })), "{read:?}");
+        world.write(1, 1);
+    }
+}
