@@ -103,11 +103,15 @@ impl Driver {
         }
     }
 
+    /// The members by raft and by the roster, which a replica that joins has long before its snapshot.
+    pub(crate) fn known_members(&self) -> impl Iterator<Item = u64> {
+        let seated = self.admission.roster().seats().iter().map(|seat| seat.node);
+        self.fellows().chain([self.id()]).chain(seated)
+    }
+
     /// The addresses of the members that have one.
     pub(crate) fn addresses(&self) -> BTreeMap<u64, String> {
-        let seated = self.admission.roster().seats().iter().map(|seat| seat.node);
-        let ids = self.fellows().chain([self.id()]).chain(seated);
-        ids.filter_map(|id| Some((id, self.address_of(id)?.into()))).collect()
+        self.known_members().filter_map(|id| Some((id, self.address_of(id)?.into()))).collect()
     }
 
     /// Describes the replica.

@@ -149,6 +149,11 @@ impl<M: StateMachine<O> + Send + 'static, O: Send + 'static> Host<M, O> {
     pub fn tick(&mut self) {
         self.now += 1;
         let (beat, timeout) = (self.config.heartbeat_tick as u64, self.config.election_tick as u64);
+        // This comes first, because a host that a bundle has been begun for is kept.
+        if self.now.is_multiple_of(PRUNE_TIMEOUTS * timeout) {
+            let known = self.groups.values().flat_map(|group| group.driver().known_members());
+            self.links.retain(&known.collect());
+        }
         self.links.tick(beat, timeout).into_iter().for_each(|host| self.react(host, Turn::Silent));
         for id in Vec::from_iter(self.awake.iter().copied()) {
             self.with_group(id, Group::tick);
@@ -159,10 +164,6 @@ impl<M: StateMachine<O> + Send + 'static, O: Send + 'static> Host<M, O> {
             for usage in self.store.groups_to_compact().into_iter().take(COMPACTED_AT_ONCE) {
                 self.with_group(usage.group, |group, _| group.execute(Command::Compact(None)));
             }
-        }
-        if self.now.is_multiple_of(PRUNE_TIMEOUTS * timeout) {
-            self.links
-                .retain(&self.groups.values().flat_map(|group| group.driver().fellows()).collect());
         }
     }
 

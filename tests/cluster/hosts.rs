@@ -276,3 +276,29 @@ fn a_group_that_waits_its_turn_for_a_snapshot_does_not_fall_asleep() {
         );
     }
 }
+
+#[test]
+fn a_host_keeps_the_addresses_of_a_group_that_it_is_still_joining() {
+    let mut world = World::new(Setup { hosts: true, ..Setup::default() });
+    world.setup.config.heartbeat_tick = 3;
+    world.start(4);
+    world.setup.node_options = world.setup.node_options.clone().addresses([(1, "one")]);
+    (1..=3).for_each(|id| world.start(id));
+    world.lead(1);
+    // It is sent no snapshot, so it has the roster and no membership.
+    world.server(1).holds_jobs = true;
+    world.ask(1, |group| group.add_learner(4, "")).unwrap();
+    world.rounds(160 * ELECTION_TICKS);
+    assert_eq!(world.host(4).address_of(1), Some("one"));
+}
+
+#[test]
+fn a_host_that_was_removed_and_is_gone_is_forgotten() {
+    let mut world = hosts(1);
+    world.ask(1, |group| group.remove(3)).unwrap();
+    world.crash(3, true);
+    world.rounds(60 * ELECTION_TICKS);
+    let before = world.bytes_to(3);
+    world.rounds(ELECTION_TICKS);
+    assert_eq!(world.bytes_to(3), before);
+}
