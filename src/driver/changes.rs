@@ -212,21 +212,38 @@ impl Driver {
         if staged.index.is_some() || self.raw.raft.has_pending_conf() {
             return;
         }
-        let proposal = staged.proposal.clone();
+        let (proposal, probe) = (staged.proposal.clone(), staged.probe);
         let membership = match self.dry_run(&proposal.change) {
             Ok(membership) => membership,
             Err(refusal) => return self.give_up_change(refusal),
         };
         let newcomers = self.newcomers();
         let is_outsider = |&id: &u64| !self.is_member(id) || self.is_voter(id);
-        if let Some(id) = newcomers.iter().copied().find(is_outsider) {
-            let single = raft_proto::new_conf_change_single(id, ConfChangeType::AddLearnerNode);
+        let learner = newcomers.iter().copied().find(is_outsider);
+        // Only its answer tells whether a voter that is added again has lost its disk, and it may
+        // be reached only at its new address.
+        let is_unheard = |&id: &u64| self.is_voter(id) && self.matched(id) < probe;
+        let unheard = proposal.nodes(ConfChangeType::AddNode).find(is_unheard);
+        let has_moved = |&id: &u64| {
+            proposal
+                .addresses
+                .seat(id)
+                .is_some_and(|it| it.address.as_deref() != self.address_of(id))
+        };
+        let first_step = learner
+            .map(|id| (id, ConfChangeType::AddLearnerNode))
+            .or(unheard.filter(has_moved).map(|id| (id, ConfChangeType::AddNode)));
+        if let Some((id, kind)) = first_step {
+            let single = raft_proto::new_conf_change_single(id, kind);
             let (changes, context) = (vec![single].into(), proposal.change.context.clone());
             let change = ConfChangeV2 { changes, context, ..Default::default() };
             if self.dry_run(&change).is_ok_and(|it| self.has_live_quorum(&it)) {
                 self.append_change(entry_of(&change, proposal.addresses, &proposal.context));
             }
-        } else if self.have_caught_up(&newcomers) && self.has_live_quorum(&membership) {
+        } else if unheard.is_none()
+            && self.have_caught_up(&newcomers)
+            && self.has_live_quorum(&membership)
+        {
             let mut seats = proposal.addresses;
             for node in newcomers {
                 seats.update(Seat { node, incarnation: self.peers.counted(node), address: None });

@@ -248,3 +248,18 @@ fn a_query_that_panics_fails_only_its_own_request() {
         world.write(1, 1);
     }
 }
+
+#[test]
+fn adding_a_voter_again_cures_a_lost_disk_that_the_leader_has_not_heard_of_yet() {
+    for address in ["", "moved"] {
+        let mut world = World::founded(Setup::default());
+        world.wipe(3, false);
+        let adding = world.handle(1).add_voter(3, address);
+        world.rounds(ELECTION_TICKS);
+        assert_eq!(world.node(1).address_of(3).unwrap_or(""), address);
+        world.start(3);
+        world.outcome(adding).unwrap();
+        world.rounds(ELECTION_TICKS);
+        assert_eq!(world.status(3).standing, Standing::Voter);
+    }
+}
