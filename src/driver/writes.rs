@@ -99,13 +99,16 @@ impl Driver {
             () if is_flooded || raft.lead_transferee.is_some() || self.is_leaving() => {
                 Err(Refusal::Busy)
             }
-            // Trying would only cost the lead.
-            () if len > HEADROOM && len > self.storage.engine().volume().share() => {
-                Err(Refusal::NoSpace)
-            }
+            () if self.exceeds_volume(entry) => Err(Refusal::NoSpace),
             () if !self.fits_next_save(len + entry.context.len() as u64) => Err(Refusal::Busy),
             () => Ok(()),
         }
+    }
+
+    /// Whether no compaction could make room for an entry. Trying it would only cost the lead.
+    pub(crate) fn exceeds_volume(&self, entry: &Entry) -> bool {
+        let len = entry.data.len() as u64;
+        len > HEADROOM && len > self.storage.engine().volume().share()
     }
 
     /// The entries of one round go to each follower together, with the next Ready.

@@ -111,8 +111,18 @@ impl<O> Proposals<O> {
 
     /// Appends or forwards what waits, as far as it can.
     pub fn pursue(&mut self, driver: &mut Driver) {
-        while let Some(proposed) = self.take_waiting(|it| driver.can_append(&it.entry).is_ok()) {
-            self.append(driver, proposed);
+        // One that would wait in vain must not hold up those behind it.
+        let is_hopeless = |driver: &Driver, it: &Proposed<O>| {
+            driver.is_leader() && !driver.is_short_of_room() && driver.exceeds_volume(&it.entry)
+        };
+        loop {
+            if let Some(proposed) = self.take_waiting(|it| driver.can_append(&it.entry).is_ok()) {
+                self.append(driver, proposed);
+            } else if let Some(proposed) = self.take_waiting(|it| is_hopeless(driver, it)) {
+                proposed.reply.send(Err(driver.refuse(Refusal::NoSpace)));
+            } else {
+                break;
+            }
         }
         let Some(leader) = driver.leader().filter(|_| !driver.is_leader()) else { return };
         let (term, first) = (driver.has_driver(leader).then_some(driver.term()), self.numbered + 1);

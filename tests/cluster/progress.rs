@@ -247,3 +247,15 @@ fn a_machine_that_fails_stops_its_node_with_the_cause() {
     );
     assert!(matches!(world.server(1).events.lock().last(), Some((0, Event::Failed(_)))));
 }
+
+#[test]
+fn a_proposal_that_is_larger_than_the_volume_holds_up_no_other() {
+    let mut world = World::new(lone(false, 0));
+    world.server(1).disk.set_capacity(Some(16 << 20));
+    world.start(1);
+    world.write(1, 1);
+    let (mut large, mut small) = (world.propose(1, 20 * MIB), world.propose(1, 0));
+    world.rounds(2);
+    assert!(matches!(small.try_take(), Some(Ok(_))));
+    assert!(matches!(large.try_take(), Some(Err(Error::Refused { reason: Refusal::NoSpace, .. }))));
+}
