@@ -1,5 +1,6 @@
 //! One replica and its state machine, on the caller's thread.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 use std::thread::{self, JoinHandle};
@@ -9,7 +10,7 @@ use raft::{Config, RawNode};
 use slog::Logger;
 
 use crate::driver::{Driver, Job, NodeOptions, Pace, Status};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::request::{Handle, Inbox, Member, Reply, Request, StateMachine};
 use crate::store::DiskStorage;
 use crate::transfer::TransferProgress;
@@ -60,8 +61,8 @@ const ASK_AFTER: u64 = 256;
 /// ```
 ///
 /// A full disk is no error here: the node waits it out, and says so in its [`status`](Self::status).
-/// After an error of `drive` or `poll`, drop the node and open the store again. Dropping it waits for
-/// a local snapshot that is being written.
+/// After an error of `drive` or `poll`, such as a panic of the state machine, drop the node and open the
+/// store again. Dropping it waits for a local snapshot that is being written.
 pub struct Node<M, Output = ()> {
     member: Member<M, Output>,
     machine: M,
@@ -128,7 +129,7 @@ impl<M: StateMachine<O>, O> Node<M, O> {
         })
     }
 
-    /// Takes a message from another node. [`BadMessage`](crate::Error::BadMessage) concerns that message alone.
+    /// Takes a message from another node. [`BadMessage`](Error::BadMessage) concerns that message alone.
     pub fn step(&mut self, message: Message) -> Result<()> {
         if self.is_stopped { Ok(()) } else { self.member.step(message).map(drop) }
     }
@@ -221,7 +222,9 @@ impl<M: StateMachine<O>, O> Node<M, O> {
                 durable.into_iter().for_each(|it| self.member.driver_mut().set_durable_index(it));
             }
             let Some(work) = self.member.next(pace, send)? else { return Ok(()) };
-            if let Some(job) = work.perform(&mut self.machine)? {
+            // A caller that caught a panic could go on with a machine that has skipped entries.
+            let done = catch_unwind(AssertUnwindSafe(|| work.perform(&mut self.machine)));
+            if let Some(job) = done.map_err(|panic| Error::panicked(&*panic))?? {
                 self.spawn(job);
             }
         }

@@ -42,7 +42,8 @@ type Machines<M> = Box<dyn FnMut(u64) -> io::Result<M> + Send>;
 ///
 /// It is used like a [`Node`](crate::Node), with a [`Bundle`] for each other host in place of
 /// messages. Only groups that have work cost anything: the others sleep. The writes of one round
-/// share a flush. State machines run on other threads, so a slow one holds up only its own group.
+/// share a flush. State machines run on other threads, one for each core and at least two, so a slow
+/// one holds up only its own group while a thread is free.
 ///
 /// A group that fails stops alone, and says so in its status and by an [`Event`]. After an error of
 /// [`poll`](Self::poll), the store itself has failed: drop the host and open the store again.

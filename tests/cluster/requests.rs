@@ -1,7 +1,10 @@
 //! What requests return, from any node.
 
+use std::io;
+
 use raft::StateRole;
-use raft::eraftpb::MessageType;
+use raft::eraftpb::{Entry, MessageType};
+use raft_disk::{DiskStorage, Node, SnapshotReader, StateMachine, View};
 use raft_disk::{Error, Event, NodeOptions, ProblemKind, Refusal, Result, Standing};
 
 use crate::sim::{ELECTION_TICKS, Link, Setup, World, command};
@@ -247,6 +250,35 @@ fn a_query_that_panics_fails_only_its_own_request() {
         assert!(matches!(read, Err(Error::Panicked { .. })), "{read:?}");
         world.write(1, 1);
     }
+}
+
+#[test]
+fn a_machine_that_panics_fails_its_node_and_is_given_no_later_entry() {
+    struct Fragile(u64);
+    impl StateMachine for Fragile {
+        fn apply(&mut self, _: &Entry) -> io::Result<()> {
+            self.0 += 1;
+            panic!("on purpose")
+        }
+        fn freeze(&mut self) -> io::Result<View> {
+            Ok(Box::new(|_| Ok(())))
+        }
+        fn restore(&mut self, _: &mut SnapshotReader) -> io::Result<()> {
+            Ok(())
+        }
+    }
+    let (dir, logger) =
+        (tempfile::tempdir().unwrap(), slog::Logger::root(slog::Discard, slog::o!()));
+    let storage = DiskStorage::create(&dir).unwrap();
+    storage.bootstrap((vec![1], vec![])).unwrap();
+    let mut node = Node::new(storage, &raft::Config::new(1), Fragile(0), &logger).unwrap();
+    for _ in 0..2 {
+        let request = node.handle().propose(b"entry".to_vec());
+        let error = node.drive(drop).unwrap_err();
+        assert!(error.to_string().contains("on purpose"), "{error}");
+        assert!(request.wait().is_err());
+    }
+    assert_eq!(node.machine().0, 1);
 }
 
 #[test]
