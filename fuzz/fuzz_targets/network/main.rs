@@ -18,7 +18,8 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let (as_packets, forged) = (input.any(), input.any());
     if data.len() % 3 == 0 {
         let steps = 40 + data.len().min(400);
-        return _ = forgery::run(&mut |most| input.below(most as usize) as u64, steps);
+        forgery::run(&mut |most| input.below(most as usize) as u64, steps);
+        return;
     }
     if as_packets { packets::run(input, forged) } else { streams::run(input, forged) }
 });
