@@ -15,7 +15,7 @@ use bytes::Bytes;
 use super::failure::{is_unreadable, outlast_shortage};
 use super::memory::MemoryFile;
 use super::usage::Length;
-use super::{AlignedBuf, Dir, FileName, Name, PIECE, SECTOR_LEN, sector_start};
+use super::{AlignedBuf, BufferPool, Dir, FileName, Name, PIECE, SECTOR_LEN, sector_start};
 use crate::damage::{Damage, DamageKind};
 use crate::error::{Error, Result};
 use crate::format::header::{self, Header, Kind};
@@ -240,6 +240,15 @@ impl Handle {
         let filled = if buf.is_empty() { 0 } else { self.read_at(&mut buf, start)? };
         let within = |offset: u64| filled.min((offset - start) as usize);
         Ok(buf.into_bytes(within(range.start)..within(end)))
+    }
+
+    /// The same into a buffer of `pool`, for a range of a bounded length.
+    pub fn read_pooled(&self, range: Range<u64>, pool: &BufferPool) -> Result<Bytes> {
+        let start = sector_start(range.start);
+        let mut buf = pool.take((range.end.next_multiple_of(SECTOR_LEN) - start) as usize);
+        let filled = self.read_at(&mut buf, start)?;
+        let within = |offset: u64| filled.min((offset - start) as usize);
+        Ok(pool.lend(buf).slice(within(range.start)..within(range.end)))
     }
 
     /// Writes `bytes` at a sector's start, and zeros to their last sector's end.

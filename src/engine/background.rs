@@ -36,6 +36,7 @@ impl Engine {
     pub(super) fn tick(&self) -> bool {
         self.failures.lock().end_rest();
         while self.cache.lock().take_unused().is_some() {}
+        self.reader.trim_buffers();
         let state = {
             let mut core = self.core();
             core.queue.trim_buffers();

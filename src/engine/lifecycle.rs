@@ -199,7 +199,7 @@ impl Engine {
         self.refuse_writes(Error::Closed);
         // Other threads may be in the middle of their work. Their next call fails.
         self.dir.close();
-        self.reader.close_files();
+        self.reader.close();
         *self.state_file.lock() = StateSlot::Closed;
         drop(lock);
         *self.closing.lock() = Closing::Done { was_clean: closed.is_ok() };

@@ -12,7 +12,7 @@ use crate::format::wire::Reader;
 use crate::format::{Decoded, Malformed};
 
 /// An entry that is this long is most of the buffer that it was read into, and may keep that.
-const WORTH_SHARING: usize = 1 << 20;
+pub const WORTH_SHARING: usize = 1 << 20;
 
 #[derive(Debug)]
 pub struct Blocks {

@@ -35,6 +35,12 @@ impl Collector {
         self.wanted.start < self.wanted.end.min(index)
     }
 
+    /// Makes room for the wanted entries before `end`, which may come from a forged index.
+    pub fn expect(&mut self, end: u64) {
+        let count = end.min(self.wanted.end).saturating_sub(self.wanted.start);
+        self.entries.reserve(count.min(if self.room.is_some() { 0 } else { 1 << 16 }) as usize);
+    }
+
     /// Ends the answer if the next entry, which has at least `len`, cannot fit.
     pub fn refuses(&mut self, len: u64) -> bool {
         let refuses = !self.entries.is_empty() && self.room.is_some_and(|room| len > room);
@@ -92,7 +98,7 @@ impl Collector {
                 self.wanted.end = index;
                 return Ok(());
             }
-            self.entries.push(entry.to_entry(index, term, source));
+            entry.append_to(&mut self.entries, index, term, source);
             (*rest, self.wanted.start) = (after, index + 1);
         }
         // With no room at all, the next block need not be read to learn that it does not fit.

@@ -11,20 +11,23 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::blocks::{Blocks, Others};
+use super::blocks::{Blocks, Others, WORTH_SHARING};
 use super::descriptors::Descriptors;
 use super::recent::Recent;
 use super::{Collector, Contents, Scan, Segment, load_runs};
 use crate::damage::Damage;
-use crate::disk::{Dir, Handle};
+use crate::disk::{BufferPool, Dir, Handle};
 use crate::error::{Error, Result};
 use crate::format::index::{self, Extent};
 use crate::format::{block, frame};
 use crate::fs::Mode;
 use crate::sync::Mutex;
 
-/// One call reads no more than this, unless one block is larger.
-const LONGEST_READ: u64 = 1 << 20;
+/// One call reads no more than this, unless one block is larger. No entry keeps the buffer of such a
+/// read, so that can be used again.
+const LONGEST_READ: u64 = WORTH_SHARING as u64;
+/// Below this length, the allocator has memory at hand that was used before.
+const POOLED_READ: u64 = 64 << 10;
 /// From this length up, filling the kernel's cache takes longer than reading the device.
 const LONG_READ: u64 = 256 << 10;
 /// Reading over a gap this short is cheaper than a second read.
@@ -53,6 +56,7 @@ pub struct SegmentReader {
     descriptors: Descriptors,
     /// How sealed segments are read.
     mode: Mode,
+    buffers: BufferPool,
     /// By segment and run.
     lists: Mutex<Recent<(u64, u32), List>>,
     /// By segment and offset.
@@ -88,6 +92,7 @@ impl SegmentReader {
         SegmentReader {
             descriptors: Descriptors::new(dir),
             mode: Mode::Read,
+            buffers: BufferPool::default(),
             lists: Mutex::new(Recent::new(KEPT_LISTS_BYTES)),
             leftovers: Mutex::new(Recent::new(KEPT_EXTENTS_BYTES)),
         }
@@ -132,12 +137,16 @@ impl SegmentReader {
                 return Ok(());
             }
         }
+        into.expect(wanted[wanted.len() - 1].1);
         for near in wanted.chunk_by(|(last, _), (next, _)| next.gap_after(last) <= SHORT_GAP) {
             // Later blocks of an open segment may still be on their way to the disk.
             let start = u64::from(near[0].0.offset);
             let range = start..near[near.len() - 1].0.end().min(segment.written()).max(start);
             let file = self.file_for(segment, mode, &range)?;
-            let all = file.read(range)?;
+            let all = match range.end - range.start {
+                POOLED_READ..=LONGEST_READ => file.read_pooled(range, &self.buffers)?,
+                _ => file.read(range)?,
+            };
             for &(extent, end) in near {
                 let within = |offset: u64| all.len().min((offset - start) as usize);
                 let bytes = all.slice(within(extent.offset.into())..within(extent.end()));
@@ -242,9 +251,15 @@ impl SegmentReader {
         self.descriptors.close(segment);
     }
 
-    /// Lets go of all descriptors.
-    pub fn close_files(&self) {
+    /// Frees the buffers that no read is using.
+    pub fn trim_buffers(&self) {
+        self.buffers.clear();
+    }
+
+    /// Lets go of all descriptors and buffers.
+    pub fn close(&self) {
         self.descriptors.close_all();
+        self.trim_buffers();
     }
 }
 

@@ -3,13 +3,13 @@
 //! This only saves time. It ends without a word at anything amiss, and leaves the judging of that
 //! place to a plain read.
 
-use std::sync::mpsc::{Receiver, Sender, SyncSender, channel, sync_channel};
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 
 use bytes::Bytes;
 
-use crate::disk::{AlignedBuf, Handle, sector_start};
+use crate::disk::{BufferPool, Handle};
 use crate::format::snapshot::part_len;
 use crate::fs::SECTOR;
 
@@ -57,32 +57,14 @@ impl Drop for ReadAhead {
     }
 }
 
-/// A buffer that goes back to the reading thread when no part in it is held any more.
-struct Lent(AlignedBuf, Sender<AlignedBuf>);
-
-impl AsRef<[u8]> for Lent {
-    fn as_ref(&self) -> &[u8] {
-        &self.0
-    }
-}
-
-impl Drop for Lent {
-    fn drop(&mut self) {
-        _ = self.1.send(std::mem::take(&mut self.0));
-    }
-}
-
 /// No byte is moved: a part that one read has cut is read again. Parts are mostly equally long, so a
 /// read that takes a whole number of them, and the length of the next, seldom cuts much.
 fn read(file: &Handle, mut offset: u64, hand_over: &SyncSender<Vec<Bytes>>) -> Option<()> {
-    let ((give_back, returned), mut next_len) = (channel::<AlignedBuf>(), 1);
+    let (buffers, mut next_len) = (BufferPool::default(), 1);
     loop {
-        let (mut buf, start) = (returned.try_recv().unwrap_or_default(), sector_start(offset));
-        let (skipped, wanted) =
-            ((offset - start) as usize, (READ_LEN / next_len).clamp(1, MOST_PARTS) * next_len);
-        buf.resize((skipped + wanted).next_multiple_of(SECTOR) + SECTOR);
-        let filled = file.read_at(&mut buf, start).ok().filter(|&it| it >= skipped + next_len)?;
-        let mut rest = Bytes::from_owner(Lent(buf, give_back.clone())).slice(skipped..filled);
+        let wanted = (READ_LEN / next_len).clamp(1, MOST_PARTS) * next_len + SECTOR;
+        let read = file.read_pooled(offset..offset + wanted as u64, &buffers);
+        let mut rest = read.ok().filter(|it| it.len() >= next_len)?;
         let mut parts = Vec::new();
         while let Some(len) = part_len(&rest).ok()? {
             next_len = len;

@@ -6,13 +6,12 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::errno;
 use fastrand::Rng;
 
 use super::content::{Content, pages};
 use super::cut::{Clock, Cut, CutStyle};
 use super::names::{Change, FileId, Name, Names, Node};
-use super::{LEAST_SECTOR, PAGE};
+use super::{LEAST_SECTOR, PAGE, errno};
 
 const MAX_FILE_BYTES: u64 = 1 << 44;
 pub const WHOLE_FILE: Range<u64> = 0..u64::MAX;

@@ -4,14 +4,13 @@ use std::io;
 use std::ops::Range;
 use std::sync::MutexGuard;
 
-use super::{PAGE, errno};
-
 use super::content::pages;
 use super::disk::WHOLE_FILE;
 use super::fault::{Failure, Op};
 use super::machine::{Machine, Mishap};
 use super::names::FileId;
 use super::process::SimProcess;
+use super::{PAGE, errno};
 use crate::fs::{File, Mode};
 
 #[derive(Debug)]

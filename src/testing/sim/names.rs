@@ -9,9 +9,8 @@ use std::ops::Bound;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
-use super::errno;
-
 use super::cut::{Cut, Fate, Stamp};
+use super::errno;
 
 /// An absolute path with no drive, `.` or `..` in it. Its separator is `/` on every system.
 pub type Name = Arc<Path>;

@@ -47,7 +47,6 @@ pub struct Probe {
     pub bookmark: Option<Bookmark>,
     /// What survives a crash, if it is a database.
     pub flushed: (State, Option<Bookmark>),
-    pub flushes: u64,
     /// Its snapshots have files too.
     pub has_files: bool,
     /// The size of its snapshots.
@@ -203,7 +202,7 @@ impl Database<u64> for Machine {
             return Err(raft_disk::Error::Io { action: "flush", path: "/".into(), cause }.into());
         }
         let mut probe = self.probe.lock();
-        (probe.bookmark, probe.flushes) = (Some(bookmark), probe.flushes + 1);
+        probe.bookmark = Some(bookmark);
         probe.flush();
         Ok(())
     }
