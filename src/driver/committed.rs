@@ -299,3 +299,26 @@ impl Driver {
         self.committed.next = Some(Next::Membership(change.into(), entry.term, None));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Options;
+    use crate::testing::SimFileSystem;
+
+    /// Raft 0.7 never does this, so the entry is put where raft's master would have it.
+    #[test]
+    fn a_committed_entry_that_is_not_durable_here_is_held_back() {
+        let options = Options::new().file_system(SimFileSystem::new(0).process());
+        let storage = options.without_threads().create("/store").unwrap();
+        storage.bootstrap(([1], [])).unwrap();
+        let logger = slog::Logger::root(slog::Discard, slog::o!());
+        let mut driver = Driver::new(storage, &raft::Config::new(1), &logger).unwrap();
+        while driver.drive(drop).unwrap().is_some() {}
+
+        driver.propose(Vec::new(), vec![1]).unwrap();
+        driver.committed.extend(driver.raw.raft.raft_log.unstable_entries().to_vec());
+        assert_eq!(driver.committed.waiting(), 1);
+        assert!(driver.hand_out(Pace::Wake(Waker::noop())).unwrap().is_none());
+    }
+}

@@ -126,6 +126,10 @@ impl Index {
         }
         let mut index = Index::default();
         for (run @ Run { head: it, .. }, stored) in runs {
+            if let Some(extents) = stored {
+                index.add_run(run, extents);
+                continue;
+            }
             let (mut extents, mut next) = (Vec::new(), it.first);
             for &(first, extent) in found.get(&(it.group, it.epoch, it.term)).into_iter().flatten()
             {
@@ -134,7 +138,7 @@ impl Index {
                     next = first + u64::from(extent.count);
                 }
             }
-            index.add_run(run, stored.unwrap_or(extents));
+            index.add_run(run, extents);
         }
         index
     }

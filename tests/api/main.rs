@@ -8,6 +8,7 @@ mod attachments;
 mod background;
 mod closing;
 mod contract;
+mod driver;
 mod groups;
 mod import;
 mod observing;

@@ -56,6 +56,17 @@ fn several_readers_and_repeated_calls_do_not_make_each_other_read_again() {
 }
 
 #[test]
+fn a_long_read_allocates_little_beside_its_entries() {
+    let (sim, all) = cold_log(1000, 1);
+    let storage = options(&sim).open(DIR).unwrap();
+    get(&storage, 1, 200_000);
+    let mut found = Vec::new();
+    let used = allocation_counter::measure(|| found = get(&storage, 201, 200_000));
+    assert!(found.len() > 190 && all[200..].starts_with(&found));
+    assert!(used.bytes_total < 500_000, "{} bytes", used.bytes_total);
+}
+
+#[test]
 fn entries_that_are_kept_hold_little_more_than_themselves() {
     let (sim, _) = cold_log(1000, 60);
     let hot = SimFileSystem::new(0);

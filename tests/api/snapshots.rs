@@ -152,6 +152,17 @@ fn the_rate_limit_covers_writing_and_sending() {
 }
 
 #[test]
+fn a_writer_that_has_used_up_the_rate_for_an_hour_holds_up_no_transfer() {
+    let options = SimFileSystem::new(0).options().snapshot_chunk_bytes(1 << 20);
+    let storage = found(options.snapshot_bytes_per_second(300));
+    write_snapshot(&storage, 1, b"state").unwrap();
+    storage.create_snapshot(1).unwrap().write_all(&vec![0; 1 << 20]).unwrap();
+    let sender = std::thread::spawn(move || offer(&storage));
+    eventually("it was sent", || sender.is_finished());
+    sender.join().unwrap();
+}
+
+#[test]
 fn a_large_snapshot_is_written_sent_and_restored_in_a_few_chunks_of_memory() {
     const LEN: u64 = 48 << 20;
     let dir = tempfile::tempdir().unwrap();

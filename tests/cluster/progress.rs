@@ -1,7 +1,9 @@
 //! Stories in which a cluster must get somewhere: catching up, compacting, and going on when it is
 //! short of something.
 
+use std::cell::Cell;
 use std::io;
+use std::rc::Rc;
 
 use raft::Storage;
 use raft::eraftpb::MessageType;
@@ -16,6 +18,31 @@ const MIB: usize = 1 << 20;
 fn lone(durable: bool, ballast: usize) -> Setup {
     let (options, node_options) = (Options::new(), NodeOptions::new());
     Setup { servers: 1, founders: 1, durable, ballast, options, node_options, ..Setup::default() }
+}
+
+#[test]
+fn by_default_a_node_that_is_cut_off_neither_leads_on_nor_disturbs_the_others() {
+    let mut world = World::founded(Setup::default());
+    let term = world.status(1).term;
+    world.network.split(&[1]);
+    world.rounds(10 * ELECTION_TICKS);
+    assert_eq!((world.status(1).leader, world.status(1).term), (None, term));
+}
+
+#[test]
+fn by_default_a_message_carries_many_entries_but_not_the_whole_log() {
+    let mut world = World::founded(Setup { node_options: NodeOptions::new(), ..Setup::default() });
+    world.crash(3, true);
+    world.write_sized(1, 1000, 1000);
+    let most = Rc::new(Cell::new(0));
+    let seen = most.clone();
+    world.network.filter = Some(Box::new(move |message| {
+        seen.set(seen.get().max(message.entries.len()));
+        true
+    }));
+    world.start(3);
+    world.catch_up(3);
+    assert!((200..300).contains(&most.get()), "{most:?}");
 }
 
 #[test]
@@ -86,6 +113,14 @@ fn a_lone_node_runs_for_ever_on_a_volume_of_a_few_times_its_state() {
 }
 
 #[test]
+fn small_writes_one_at_a_time_do_not_fill_a_small_volume_for_good() {
+    let mut world = World::new(lone(false, 0));
+    world.server(1).disk.set_capacity(Some(16 << 20));
+    world.start(1);
+    (0..20_000).for_each(|_| world.write_sized(1, 1, 1000));
+}
+
+#[test]
 fn a_log_that_outruns_its_snapshot_leaves_the_room_for_it() {
     let mut world = World::new(lone(false, 8 * MIB));
     world.server(1).disk.set_capacity(Some(32 << 20));
@@ -146,12 +181,18 @@ fn a_passing_shortage_of_descriptors_costs_no_leadership() {
 fn a_leader_that_is_removed_hands_over_and_is_told_when_it_may_stop() {
     for (founders, removed, asked) in [(2, 1, 1), (2, 1, 2), (2, 2, 1), (3, 1, 3), (4, 1, 1)] {
         let mut world = World::founded(Setup { founders, ..Setup::default() });
+        // Nothing more leaves it from the poll in which it is told.
+        let events = world.server(removed).events.clone();
+        world.network.filter = Some(Box::new(move |message| {
+            message.from != removed || !events.lock().contains(&(0, Event::Removed))
+        }));
         let request = world.handle(asked).remove(removed);
         let ticks = world.run_until("it may stop", 100, |world| {
             world.server(removed).events.lock().contains(&(0, Event::Removed))
         });
         assert!(ticks < ELECTION_TICKS, "{ticks} to remove {removed} of {founders}");
         assert_eq!(world.status(removed).standing, Standing::Removed);
+        assert!(world.leader_of(0).is_some_and(|leader| leader != removed));
         world.outcome(request).unwrap();
 
         world.ids().into_iter().for_each(|id| world.crash(id, true));
