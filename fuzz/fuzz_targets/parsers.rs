@@ -129,16 +129,14 @@ fn block_body(bytes: &[u8]) -> Option<()> {
     let mut entries = Reader(&packed);
     for index in (head.first..head.end()).take(64) {
         let next = Packed::next(&mut entries).ok()?;
-        let mut unpacked = Vec::new();
-        next.append_to(&mut unpacked, index, head.term, &packed);
-        assert_eq!(next.message_len(index, head.term), u64::from(unpacked[0].compute_size()));
+        let entry = next.to_entry(index, head.term, &packed);
+        assert_eq!(next.message_len(index, head.term), u64::from(entry.compute_size()));
         let mut again = Vec::new();
-        entry::pack(&mut again, &unpacked[0]);
-        assert_eq!(again.len() as u64, entry::packed_len(&unpacked[0]));
+        entry::pack(&mut again, &entry);
+        assert_eq!(again.len() as u64, entry::packed_len(&entry));
         let again = Bytes::from(again);
-        let next = Packed::next(&mut Reader(&again)).unwrap();
-        next.append_to(&mut unpacked, index, head.term, &again);
-        assert_eq!(unpacked[1], unpacked[0]);
+        let unpacked = Packed::next(&mut Reader(&again)).unwrap();
+        assert_eq!(unpacked.to_entry(index, head.term, &again), entry);
     }
     Some(())
 }

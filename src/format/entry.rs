@@ -57,7 +57,7 @@ impl<'a> Packed<'a> {
         Packed { kind, sync_log, context: &entry.context, data: &entry.data }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn next(packed: &mut Reader<'a>) -> Decoded<Self> {
         let head = packed.varint()?;
         let (flags, context) = match head & 1 {
@@ -83,20 +83,31 @@ impl<'a> Packed<'a> {
     }
 
     /// `source` holds the packed bytes. Where the codec allows, the entry shares them.
-    #[inline]
-    pub fn append_to(self, entries: &mut Vec<Entry>, index: u64, term: u64, source: &Bytes) {
+    #[inline(always)]
+    pub fn to_entry(self, index: u64, term: u64, source: &Bytes) -> Entry {
+        let Packed { kind, sync_log, context, data } = self;
         #[cfg(feature = "protobuf-codec")]
-        let own = |bytes| source.slice_ref(bytes);
-        #[cfg(not(feature = "protobuf-codec"))]
-        let (own, _) = (<[u8]>::to_vec, source);
-        // It is filled in where it stays, because moving what was just written stalls the processor.
-        entries.resize_with(entries.len() + 1, Entry::default);
-        let entry = entries.last_mut().expect("it has just been added");
-        (entry.index, entry.term, entry.sync_log) = (index, term, self.sync_log);
-        entry.entry_type = self.kind.into();
-        if !self.context.is_empty() {
-            entry.context = own(self.context);
+        {
+            let share = |bytes: &[u8]| {
+                if bytes.is_empty() { Bytes::new() } else { source.slice_ref(bytes) }
+            };
+            let (data, context) = (share(data), share(context));
+            let (unknown_fields, cached_size) = Default::default();
+            Entry {
+                entry_type: kind,
+                term,
+                index,
+                data,
+                context,
+                sync_log,
+                unknown_fields,
+                cached_size,
+            }
         }
-        entry.data = own(self.data);
+        #[cfg(not(feature = "protobuf-codec"))]
+        {
+            let (data, context, _) = (data.to_vec(), context.to_vec(), source);
+            Entry { entry_type: kind.into(), term, index, data, context, sync_log }
+        }
     }
 }

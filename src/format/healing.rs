@@ -115,11 +115,11 @@ impl RepairReply {
             let (first, term, count) = (fields.index()?, fields.varint()?, fields.varint()?);
             ensure((1..=room).contains(&count) && term > 0, "it has too many entries, or none")?;
             room -= count;
-            let mut entries = Vec::new();
-            for index in first..first + count {
-                Packed::next(&mut fields)?.append_to(&mut entries, index, term, &bytes);
-            }
-            reply.copies.push(Copies { anchor, entries });
+            let entry = |index| Ok(Packed::next(&mut fields)?.to_entry(index, term, &bytes));
+            reply.copies.push(Copies {
+                anchor,
+                entries: (first..first + count).map(entry).collect::<Decoded<_>>()?,
+            });
         }
         Ok(reply)
     }

@@ -109,19 +109,33 @@ impl<'a> Reader<'a> {
         self.array().map(u64::from_le_bytes)
     }
 
-    #[inline]
+    /// Most have one byte or two.
+    #[inline(always)]
     pub fn varint(&mut self) -> Decoded<u64> {
+        let value;
+        (value, self.0) = match *self.0 {
+            [low @ ..0x80, ref rest @ ..] => (low.into(), rest),
+            [low, high @ ..0x80, ref rest @ ..] => {
+                (u64::from(low & 0x7f) | u64::from(high) << 7, rest)
+            }
+            _ => self.long_varint()?,
+        };
+        Ok(value)
+    }
+
+    /// By value, so that the caller's reader can stay in registers.
+    fn long_varint(mut self) -> Decoded<(u64, &'a [u8])> {
         let mut value = 0;
         for shift in (0..63).step_by(7) {
             let byte = self.u8()?;
             value |= u64::from(byte & 0x7f) << shift;
             if byte < 0x80 {
-                return Ok(value);
+                return Ok((value, self.0));
             }
         }
         let top = self.u8()?;
         ensure(top <= 1, "a varint has more than 64 bits")?;
-        Ok(value | u64::from(top) << 63)
+        Ok((value | u64::from(top) << 63, self.0))
     }
 
     /// A varint that is a log index or another counter, to which a little can safely be added.

@@ -67,51 +67,53 @@ impl Collector {
         }
         self.entries.reserve(rest.0.len().min(end.saturating_sub(self.wanted.start) as usize));
         // Under prost an entry owns its bytes anyway.
-        if shared.is_some() || cfg!(not(feature = "protobuf-codec")) {
-            self.push(&mut rest, end, term, shared.unwrap_or(&Bytes::new()))?;
-        }
+        let copies = shared.is_none() && cfg!(feature = "protobuf-codec");
         while self.wants_before(end) {
-            let (mut ahead, mut next, mut room) = (rest, self.wanted.start, self.room);
-            loop {
-                let entry = Packed::next(&mut ahead)?;
-                room = room.map(|room| room.saturating_sub(entry.message_len(next, term)));
-                next += 1;
-                if next == end || room == Some(0) || rest.0.len() - ahead.0.len() >= SHARED_LEN {
-                    break;
-                }
-            }
-            let copy = Bytes::copy_from_slice(&rest.0[..rest.0.len() - ahead.0.len()]);
-            let mut copied = Reader(&copy);
-            self.push(&mut copied, next, term, &copy)?;
-            rest.take((copy.len() - copied.0.len()) as u64)?;
-        }
-        Ok(packed.len() - rest.0.len())
-    }
-
-    /// Takes the entries before `end` off `rest`, which is a part of `source`, while they fit.
-    #[inline]
-    fn push(&mut self, rest: &mut Reader, end: u64, term: u64, source: &Bytes) -> Decoded<()> {
-        for index in self.wanted.start..end {
-            let mut after = *rest;
-            let entry = Packed::next(&mut after)?;
-            if !self.admits(|| entry.message_len(index, term)) {
-                self.wanted.end = index;
-                return Ok(());
-            }
-            entry.append_to(&mut self.entries, index, term, source);
-            (*rest, self.wanted.start) = (after, index + 1);
+            let first = self.wanted.start;
+            let taken =
+                self.pass(&mut rest, end, term, if copies { SHARED_LEN } else { usize::MAX })?;
+            let copy = Bytes::copy_from_slice(if copies { taken } else { &[] });
+            let mut taken = Reader(if copies { &copy } else { taken });
+            // With their number known, entries are built where they stay. Pushing each is a third slower.
+            self.entries.extend((first..self.wanted.start).map(|index| {
+                let entry = Packed::next(&mut taken).expect("it has been passed");
+                entry.to_entry(index, term, shared.unwrap_or(&copy))
+            }));
         }
         // With no room at all, the next block need not be read to learn that it does not fit.
         self.refuses(1);
-        Ok(())
+        Ok(packed.len() - rest.0.len())
+    }
+
+    /// Takes entries before `end` off `rest`, while they fit and are less than `enough` bytes. They
+    /// count as given from then on.
+    fn pass<'a>(
+        &mut self,
+        rest: &mut Reader<'a>,
+        end: u64,
+        term: u64,
+        enough: usize,
+    ) -> Decoded<&'a [u8]> {
+        let (all, mut left, mut next, mut room) = (rest.0, *rest, self.wanted.start, self.room);
+        while next < end && all.len() - left.0.len() < enough {
+            let mut after = left;
+            let entry = Packed::next(&mut after)?;
+            let is_first = self.entries.is_empty() && next == self.wanted.start;
+            if !spend(&mut room, || entry.message_len(next, term)) && !is_first {
+                self.wanted.end = next;
+                break;
+            }
+            (left, next) = (after, next + 1);
+        }
+        (*rest, self.wanted.start, self.room) = (left, next, room);
+        Ok(&all[..all.len() - left.0.len()])
     }
 
     /// Takes what is wanted of entries that were read earlier, from the first wanted on.
     pub fn adopt(&mut self, entries: Vec<Entry>) {
         for entry in entries {
-            if self.is_done()
-                || !self.admits(|| Packed::of(&entry).message_len(entry.index, entry.term))
-            {
+            let len = || Packed::of(&entry).message_len(entry.index, entry.term);
+            if self.is_done() || !spend(&mut self.room, len) && !self.entries.is_empty() {
                 self.wanted.end = self.wanted.start;
                 return;
             }
@@ -119,13 +121,13 @@ impl Collector {
             self.wanted.start += 1;
         }
     }
+}
 
-    #[inline]
-    fn admits(&mut self, len: impl FnOnce() -> u64) -> bool {
-        let Some(room) = &mut self.room else { return true };
-        let len = len();
-        let fits = len <= *room || self.entries.is_empty();
-        *room = room.saturating_sub(len);
-        fits
-    }
+/// Takes an entry's length from what is left of a size limit, and tells whether that had so much.
+#[inline]
+fn spend(room: &mut Option<u64>, len: impl FnOnce() -> u64) -> bool {
+    let Some(room) = room else { return true };
+    let left = room.checked_sub(len());
+    *room = left.unwrap_or(0);
+    left.is_some()
 }

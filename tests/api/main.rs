@@ -8,7 +8,6 @@ mod attachments;
 mod background;
 mod closing;
 mod contract;
-mod driver;
 mod groups;
 mod import;
 mod observing;

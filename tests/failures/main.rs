@@ -10,6 +10,7 @@ mod kit;
 mod closing;
 mod damaged;
 mod directories;
+mod driver;
 mod folding;
 mod full_disks;
 mod hard_state;
