@@ -192,7 +192,8 @@ impl Handle {
 
     fn read_sector(&self, buf: &mut [u8], offset: u64) -> Result<()> {
         for _ in 0..READ_ATTEMPTS {
-            if self.try_read(offset, |file| file.read_sector(buf, offset))?.is_some() {
+            if let Some(read) = self.try_read(offset, |file| file.read_sector(buf, offset))? {
+                buf[read..].fill(0);
                 return Ok(());
             }
         }

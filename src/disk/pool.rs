@@ -43,3 +43,19 @@ impl Drop for Lent {
         self.1.0.lock().push(std::mem::take(&mut self.0));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_buffer_is_used_again_once_no_part_of_it_is_held() {
+        let pool = BufferPool::default();
+        let mut buf = pool.take(100);
+        buf.fill(7);
+        let part = pool.lend(buf).slice(..1);
+        assert_eq!(pool.take(100)[0], 0);
+        drop(part);
+        assert_eq!(pool.take(100)[0], 7);
+    }
+}

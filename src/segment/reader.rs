@@ -23,8 +23,8 @@ use crate::format::{block, frame};
 use crate::fs::Mode;
 use crate::sync::Mutex;
 
-/// One call reads no more than this, unless one block is larger. No entry keeps the buffer of such a
-/// read, so that can be used again.
+/// One call reads no more than this, unless one block is larger. No entry keeps a buffer of up to this
+/// length, so it can be used again.
 const LONGEST_READ: u64 = WORTH_SHARING as u64;
 /// Below this length, the allocator has memory at hand that was used before.
 const POOLED_READ: u64 = 64 << 10;

@@ -41,7 +41,6 @@ fn a_full_disk_makes_it_skip_no_committed_entry() {
     assert!(was_full && applied.contains(&4) && applied.contains(&29), "{applied:?}");
 }
 
-/// The zeros are never touched, so they take no memory.
 #[test]
 fn huge_proposals_are_refused_before_they_outgrow_one_save() {
     const LEN: u64 = 420 << 20;
