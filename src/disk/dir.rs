@@ -337,8 +337,10 @@ impl Dir {
         Ok(())
     }
 
+    /// Unlike a file's sync, it is repeated after a shortage. That assumes that the failed one has given
+    /// up no name, as opening the store again would.
     pub fn sync(&self) -> Result<()> {
-        self.call("sync", None, |dir| dir.sync())
+        outlast_shortage(|| self.call("sync", None, |dir| dir.sync()))
     }
 }
 

@@ -136,7 +136,7 @@ impl Handle {
     }
 
     pub fn size(&self) -> Result<u64> {
-        self.look("measure", self.file.size())
+        outlast_shortage(|| self.look("measure", self.file.size()))
     }
 
     pub fn sync(&self) -> Result<()> {

@@ -120,3 +120,17 @@ fn a_rename_that_fails_stops_nothing_even_amid_other_trouble() {
         assert_eq!(voting.sim.pending_faults(), 0);
     }
 }
+
+#[test]
+fn a_shortage_of_memory_in_a_fold_stops_nothing() {
+    for op in [Op::SyncDir, Op::Sync, Op::Write, Op::Rename, Op::Open, Op::Size, Op::Truncate] {
+        for call in 0..2 {
+            let _note = Note(format!("{op:?} number {call}"));
+            let mut voting = Voting::new();
+            voting.sim.inject(Fault::new(Failure::OutOfMemory).on(op).skip(call));
+            (0..60).for_each(|_| voting.step());
+            assert!(op != Op::SyncDir || voting.sim.pending_faults() == 0);
+            voting.check();
+        }
+    }
+}
